@@ -1,0 +1,115 @@
+"""What llama.cpp makes of a file, and the warm model."""
+
+import ctypes
+import hashlib
+from contextlib import ExitStack, closing
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ingle.backends.limits import require_memory
+from ingle.backends.llama_cpp.library import BINDINGS_VERSION, bindings
+from ingle.backends.llama_cpp.runner import LlamaRunner
+from ingle.backends.llama_cpp.weights import Weights
+from ingle.backends.protocol import Description, Settings
+from ingle.errors import ModelFileError, UnsupportedModelError
+from ingle.gguf.metadata import Metadata
+from ingle.gguf.reader import ModelFile
+
+_GPU_DEVICE_TYPES = (1, 2)  # of enum ggml_backend_dev_type: discrete and integrated
+
+
+def describe(file: ModelFile, settings: Settings) -> Description:
+    llama = bindings()
+    if settings.device == "gpu" and not _has_gpu():
+        raise UnsupportedModelError(
+            "the installed llama.cpp finds no GPU that it can use. To build it for one, run "
+            'CMAKE_ARGS="-DGGML_CUDA=on" pip install --force-reinstall --no-cache-dir '
+            f"llama-cpp-python=={BINDINGS_VERSION} (or with -DGGML_METAL, -DGGML_HIP or -DGGML_VULKAN)"
+        )
+    architecture = file.metadata.string("general.architecture")
+    with closing(Weights(file.path, {}, no_alloc=True, load_mode=llama.LLAMA_LOAD_MODE_NONE)) as outline:
+        model = outline.pointer
+        encodes, decodes = llama.llama_model_has_encoder(model), llama.llama_model_has_decoder(model)
+        if llama.llama_model_is_diffusion(model) or (encodes and decodes):
+            raise UnsupportedModelError(f"{architecture!r} is an encoder-decoder or diffusion architecture")
+        return Description(
+            vocab_size=outline.vocab_size,
+            trained_context=llama.llama_model_n_ctx_train(model),
+            weight_bytes=llama.llama_model_size(model),
+            cache_bytes_per_token=_cache_bytes_per_token(file.metadata, architecture),
+            instruction_set=None,
+            generates=decodes and file.metadata.flag(f"{architecture}.attention.causal", True),
+        )
+
+
+def load(file: ModelFile, settings: Settings) -> "LlamaBackend":
+    return LlamaBackend(file, settings, describe(file, settings))
+
+
+class LlamaBackend:
+    """Holds the weights in host memory. For a GPU that is a mapping of the file, which each activation uploads."""
+
+    def __init__(self, file: ModelFile, settings: Settings, description: Description) -> None:
+        llama = bindings()
+        self._path, self._settings, self._description = file.path, settings, description
+        self._files = self._identify_files()
+        architecture = file.metadata.string("general.architecture")
+        self._pooling = file.metadata.integer(f"{architecture}.pooling_type", 0) or llama.LLAMA_POOLING_TYPE_LAST
+        if settings.device == "cpu" or settings.mlock:
+            require_memory(description.weight_bytes, "the weights")
+        if settings.device == "cpu":
+            # Read and not mapped, so that a file that later shrinks cannot crash the process.
+            mode = llama.LLAMA_LOAD_MODE_MLOCK if settings.mlock else llama.LLAMA_LOAD_MODE_NONE
+            self._host = Weights(file.path, settings.adapters, load_mode=mode)
+        else:
+            mode = llama.LLAMA_LOAD_MODE_MMAP_MLOCK if settings.mlock else llama.LLAMA_LOAD_MODE_MMAP
+            self._host = Weights(file.path, {}, load_mode=mode, use_extra_bufts=False)
+
+    def activate(self) -> LlamaRunner:
+        settings = self._settings
+        state_layout = (BINDINGS_VERSION, self._files, settings.device, settings.flash_attention)
+        fingerprint = hashlib.sha256(repr(("llama.cpp", state_layout)).encode()).hexdigest()
+        with ExitStack() as owned:
+            weights = self._host if settings.device == "cpu" else owned.enter_context(closing(self._upload()))
+            return LlamaRunner(weights, settings, self._description, self._pooling, fingerprint, owned)
+
+    def close(self) -> None:
+        self._host.close()
+
+    def _upload(self) -> Weights:
+        if self._identify_files() != self._files:
+            raise ModelFileError(f"{self._path} or an adapter changed while the model was warm: unload it first")
+        layers = self._settings.gpu_layers
+        return Weights(self._path, self._settings.adapters, n_gpu_layers=-1 if layers is None else layers)
+
+    def _identify_files(self) -> list[tuple[str, str]]:
+        """Also passes each adapter's header through our own checks before llama.cpp reads it."""
+        fingerprints = []
+        for name, path in [("", self._path), *sorted(self._settings.adapters.items())]:
+            with ModelFile(path) as file:
+                fingerprints.append((name, file.fingerprint))
+        return fingerprints
+
+
+def _has_gpu() -> bool:
+    llama = bindings()
+    if not llama.llama_supports_rpc():
+        return bool(llama.llama_supports_gpu_offload())
+    # A build with remote devices claims to offload even when it has no device, so ask ggml itself.
+    find = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("ggml_backend_dev_by_type", llama.llama_cpp._lib))
+    return any(map(find, _GPU_DEVICE_TYPES))
+
+
+def _cache_bytes_per_token(metadata: Metadata, architecture: str) -> int:
+    """16-bit keys and values for each KV head in the header: an upper bound where layers share or skip them."""
+
+    def per_layer(name: str, default: NDArray[Any]) -> NDArray[Any]:
+        value = metadata.get(f"{architecture}.attention.{name}")
+        return default if value is None else np.resize(value, len(default))
+
+    heads = per_layer("head_count", np.zeros(metadata.integer(f"{architecture}.block_count"), np.int64))
+    head_width = metadata.integer(f"{architecture}.embedding_length") // max(1, heads.max(initial=0))
+    widths = (per_layer(name, np.full(len(heads), head_width)) for name in ("key_length", "value_length"))
+    return 2 * int((per_layer("head_count_kv", heads).astype(np.int64) * sum(widths)).sum())
