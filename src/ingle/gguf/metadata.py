@@ -27,8 +27,9 @@ class Metadata(Mapping[str, Any]):
     Lists are held as bytes and decoded when asked for: a vocabulary's entries need not be valid UTF-8.
     """
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
+    def __init__(self, values: Mapping[str, Any], owner: str = "the model file") -> None:
         self._values = values
+        self._owner = owner
 
     def __getitem__(self, key: str) -> Any:
         value = self._values[key]
@@ -52,7 +53,7 @@ class Metadata(Mapping[str, Any]):
         if key not in self:
             return value
         if not math.isfinite(self._values[key]):
-            raise ModelFileError(f"the model file's key {key!r} must be a finite number, not {value}")
+            raise ModelFileError(f"{self._owner}'s key {key!r} must be a finite number, not {value}")
         return float(self._values[key])
 
     def string(self, key: str, default: T | Required = REQUIRED) -> str | T:
@@ -77,9 +78,9 @@ class Metadata(Mapping[str, Any]):
     def _checked(self, key: str, default: object, expected: str, *kinds: type) -> Any:
         if key not in self._values:
             if default is REQUIRED:
-                raise ModelFileError(f"the model file lacks the key {key!r}")
+                raise ModelFileError(f"{self._owner} lacks the key {key!r}")
             return default
         value = self._values[key]
         if type(value) not in kinds:
-            raise ModelFileError(f"the model file's key {key!r} must be {expected}, not {type(value).__name__}")
+            raise ModelFileError(f"{self._owner}'s key {key!r} must be {expected}, not {type(value).__name__}")
         return value

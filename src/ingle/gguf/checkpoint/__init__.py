@@ -1,0 +1,1 @@
+"""Reads a Hugging Face checkpoint folder as GGUF keys and tensors."""
