@@ -1,0 +1,1 @@
+"""OpenAI batch files, answered on this machine or on a Ray cluster."""

@@ -1,0 +1,55 @@
+"""`ingle batch`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+from tqdm import tqdm
+
+from ingle import InvalidRequestError, UnsupportedModelError
+from ingle.batch.cluster import answer_on_ray
+from ingle.batch.job import CONCURRENCY, Answerer, answer_here, run_job
+from ingle.cli import terminal
+from ingle.cli.flags import NO_MODEL_FLAGS, ModelFlags, Source
+
+_Count = Parameter(validator=validators.Number(gte=1, lte=1024))
+
+
+def batch(
+    model: Source,
+    input: Path,
+    output: Path,
+    /,
+    *,
+    concurrency: Annotated[int, _Count] = CONCURRENCY,
+    ray: str | None = None,
+    actors: Annotated[int | None, _Count] = None,
+    config: ModelFlags = NO_MODEL_FLAGS,
+) -> None:
+    """Answer an OpenAI batch file, here or on Ray.
+
+    Args:
+        input: JSON Lines, each with custom_id, method, url and body.
+        output: Where the results go. If an earlier run left some there, the job resumes.
+        concurrency: Requests that each copy of the model works on at once.
+        ray: The address of a Ray cluster, or local to start one.
+        actors: Copies of the model on the cluster. By default, one for each node.
+    """
+    if actors and not ray:
+        raise InvalidRequestError("--actors needs --ray")
+    with config.open(model) as cold, tqdm(unit="row", disable=None, leave=False) as bar:
+        if cold.info.problem:
+            raise UnsupportedModelError(cold.info.problem)
+        answerer: Answerer = partial(answer_here, cold, concurrency)
+        if ray:
+            source = str(Path(model).absolute()) if Path(model).exists() else model
+            answerer = partial(answer_on_ray, ray, actors, source, config.config(), concurrency)
+
+        def show_progress(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        summary = run_job(input, output, cold.path.name, answerer, show_progress)
+    answered = summary.rows - summary.failed
+    terminal.note(f"{output}: {answered} answered ({summary.resumed} by an earlier run), {summary.failed} failed.")

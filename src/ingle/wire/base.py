@@ -1,0 +1,183 @@
+"""What all requests share: the rule for fields we do not know, and the two ways of being answered."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from ingle import Event, InvalidRequestError, Model, Reply, StateError, Stream
+
+Json = dict[str, Any]
+
+MAX_INPUTS = 2048  # prompts or texts in one request; also prompts times `n`
+
+# Fields that mean the same as the `Options` field, which checks their values.
+_OPTION_FIELDS = {
+    name: name
+    for name in (
+        "min_tokens", "temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n", "presence_penalty",
+        "frequency_penalty", "logit_bias", "seed", "stop", "stop_token_ids", "include_stop", "ignore_eos", "timeout",
+        "lora", "regex", "grammar",
+    )
+} | {"repetition_penalty": "repeat_penalty", "include_stop_str_in_output": "include_stop"}  # fmt: skip
+
+
+class FieldError(InvalidRequestError):
+    """A request's field is wrong or unsupported."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+        self.field = field
+
+
+class Fields(BaseModel):
+    """A JSON object in which null means absent, and a field that is not accounted for is refused by name."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, defer_build=True)
+
+    HARMLESS: ClassVar[Iterable[str]] = ()  # cannot change the answer, whatever the value
+    NEUTRAL: ClassVar[Mapping[str, Any]] = {}  # unsupported, except at the value that asks for nothing
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_inert(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {
+            name: value
+            for name, value in given.items()
+            if value is not None and name not in cls.HARMLESS and value != cls.NEUTRAL.get(name)
+        }
+
+    @classmethod
+    def parse(cls, body: Any) -> Self:
+        if not isinstance(body, dict):
+            raise InvalidRequestError("a request must be a JSON object")
+        try:
+            return cls.model_validate(body)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            problem = "this field or value is not supported" if first["type"] == "extra_forbidden" else first["msg"]
+            raise FieldError(
+                ".".join(map(str, first["loc"])) or "body", problem.removeprefix("Value error, ")
+            ) from None
+
+
+class Request(Fields, ABC):
+    NEEDS_WEIGHTS: ClassVar[bool] = True
+
+    model: str | None = None
+
+    @abstractmethod
+    def answer(self, model: Model, name: str) -> Json:
+        """The whole response, in which the model is called `name`. Blocks."""
+
+
+class Writer(ABC):
+    """Turns a generation into the messages of a streamed response."""
+
+    END_MARK: ClassVar[str | None] = None  # OpenAI's older streams end with this line, and their events have no names
+
+    @abstractmethod
+    def begin(self, prompt_tokens: int) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def push(self, prompt: int, event: Event) -> Iterator[Json]:
+        """`prompt` is the index of the stream that gave the event."""
+
+    @abstractmethod
+    def end(self, replies: Sequence[Reply]) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def fail(self, error: Exception) -> Json: ...
+
+
+class Generation(Request):
+    """A request that generates, with one stream for each of its prompts."""
+
+    stream: bool = False
+    sampling: Json
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_sampling(cls, given: Json) -> Json:
+        if "sampling" in given:
+            raise ValueError("sampling is not supported: give each option as a field of its own")
+        sampling = {ours: given[name] for name, ours in _OPTION_FIELDS.items() if given.get(name) is not None}
+        return {name: value for name, value in given.items() if name not in _OPTION_FIELDS} | {"sampling": sampling}
+
+    @abstractmethod
+    def open_streams(self, model: Model) -> Iterator[Stream]: ...
+
+    @abstractmethod
+    def respond(self, replies: Sequence[Reply], name: str) -> Json: ...
+
+    @abstractmethod
+    def writer(self, name: str) -> Writer: ...
+
+    def start(self, model: Model, cleanup: ExitStack) -> list[Stream]:
+        """Blocks while the prompts are prepared. Leaving `cleanup` cancels whatever still runs."""
+        return [cleanup.enter_context(stream) for stream in self.open_streams(model)]
+
+    def answer(self, model: Model, name: str) -> Json:
+        with ExitStack() as cleanup:
+            return self.respond([finished(stream.reply) for stream in self.start(model, cleanup)], name)
+
+
+def finished(reply: Reply) -> Reply:
+    """No format can say that a reply was cancelled, and it must not pass for a whole one."""
+    if reply.finish_reason == "cancelled":
+        raise StateError("the model was deactivated while it was answering")
+    return reply
+
+
+def replay(reply: Reply) -> Iterator[Event]:
+    """The reply as the fewest events that add up to it."""
+    if reply.reasoning:
+        yield Event("reasoning", reply.reasoning)
+    if reply.text:
+        yield Event("text", reply.text, logprobs=tuple(reply.logprobs or ()))
+    for call in reply.tool_calls:
+        yield Event("tool_call", tool_call=call)
+
+
+def effort_options(effort: str | None) -> Json:
+    """Any effort but "none" turns thinking on, and templates that grade it are told the grade."""
+    if effort is None:
+        return {}
+    if effort == "none":
+        return {"thinking": False}
+    grade = {"minimal": "low", "xhigh": "high", "max": "high"}.get(effort, effort)
+    return {"thinking": True, "template_args": {"reasoning_effort": grade}}
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def new_id(prefix: str) -> str:
+    return prefix + os.urandom(12).hex()
+
+
+def text_as(kind: str) -> BeforeValidator:
+    """Lets a string stand for a list of one content part of this kind."""
+    return BeforeValidator(lambda given: [{"type": kind, "text": given}] if isinstance(given, str) else given)
+
+
+def _as_inputs(given: Any) -> list[Any]:
+    def is_ids(value: Any) -> bool:
+        return isinstance(value, list) and bool(value) and all(type(token) is int for token in value)
+
+    inputs = [given] if isinstance(given, str) or is_ids(given) else given
+    if not isinstance(inputs, list) or not all(isinstance(one, str) or is_ids(one) for one in inputs):
+        raise ValueError("must be a string, a list of token ids, or a list of these")
+    if not 0 < len(inputs) <= MAX_INPUTS:
+        raise ValueError(f"must hold 1 to {MAX_INPUTS} inputs, not {len(inputs)}")
+    return inputs
+
+
+Inputs = Annotated[list[Any], BeforeValidator(_as_inputs)]  # each a string or a list of token ids
