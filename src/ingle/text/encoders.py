@@ -11,6 +11,7 @@ import numpy as np
 import regex
 
 from ingle.errors import ModelFileError, UnsupportedModelError
+from ingle.gguf.metadata import Metadata
 from ingle.gguf.pretokenizers import PRE_TOKENIZERS
 from ingle.text.merging import merge
 from ingle.text.vocabulary import BYTE_SPELLINGS, SPACE_MARK, Vocabulary
@@ -28,13 +29,22 @@ _IDEOGRAPHS = (
 logger = logging.getLogger(__name__)
 
 
-def build_encoder(vocabulary: Vocabulary) -> Encoder:
-    builders = {"gpt2": _byte_level_bpe, "llama": _sentencepiece, "gemma4": _character_bpe, "bert": _wordpiece}
-    if vocabulary.model not in builders:
-        raise UnsupportedModelError(f"the tokenizer {vocabulary.model!r} is not supported")
-    if vocabulary.metadata.string("tokenizer.ggml.metaspace.prepend_scheme", "never") == "first":
+def check_known(metadata: Metadata) -> None:
+    """Raises `UnsupportedModelError` unless there is an encoder for the file's vocabulary. Builds nothing."""
+    model, pre = metadata.string("tokenizer.ggml.model"), metadata.string("tokenizer.ggml.pre", None)
+    if model not in _BUILDERS:
+        raise UnsupportedModelError(f"the tokenizer {model!r} is not supported")
+    if model == "gpt2" and pre is None:
+        raise UnsupportedModelError("the model file names no pre-tokenizer in tokenizer.ggml.pre: convert it again")
+    if model == "gpt2" and pre not in PRE_TOKENIZERS:
+        raise UnsupportedModelError(f"the pre-tokenizer {pre!r} is not supported")
+    if metadata.string("tokenizer.ggml.metaspace.prepend_scheme", "never") == "first":
         raise UnsupportedModelError("tokenizers that put a space only before the first word are not supported")
-    return builders[vocabulary.model](vocabulary)
+
+
+def build_encoder(vocabulary: Vocabulary) -> Encoder:
+    check_known(vocabulary.metadata)
+    return _BUILDERS[vocabulary.model](vocabulary)
 
 
 class _Memo(dict[str, Sequence[int]]):
@@ -90,12 +100,7 @@ def _merge_ranks(vocabulary: Vocabulary) -> dict[bytes, int]:
 
 
 def _byte_level_bpe(vocabulary: Vocabulary) -> Encoder:
-    name = vocabulary.metadata.string("tokenizer.ggml.pre", None)
-    if name is None:
-        raise UnsupportedModelError("the model file names no pre-tokenizer in tokenizer.ggml.pre: convert it again")
-    if name not in PRE_TOKENIZERS:
-        raise UnsupportedModelError(f"the pre-tokenizer {name!r} is not supported")
-    patterns, whole_words, _ = PRE_TOKENIZERS[name]
+    patterns, whole_words, _ = PRE_TOKENIZERS[vocabulary.metadata.string("tokenizer.ggml.pre")]
     ranks, known, ids_of = _merge_ranks(vocabulary), vocabulary.ids, _Symbols(vocabulary).ids
     alphabet = [spelling.encode() for spelling in BYTE_SPELLINGS]
 
@@ -111,7 +116,7 @@ def _byte_level_bpe(vocabulary: Vocabulary) -> Encoder:
     return encode
 
 
-def _by_marked_words(vocabulary: Vocabulary, ranks: dict[bytes, float] | dict[bytes, int], glue: bytes) -> Encoder:
+def _by_marked_words(vocabulary: Vocabulary, ranks: dict[bytes, int], glue: bytes) -> Encoder:
     """Merges characters across the whole text, with spaces spelt as marks.
 
     No merge crosses the gap before a mark unless some token has the character before it followed by a mark.
@@ -129,7 +134,7 @@ def _sentencepiece(vocabulary: Vocabulary) -> Encoder:
     scores = vocabulary.per_token("scores", 0)
     if np.isnan(scores).any():
         raise ModelFileError("the model file's key 'tokenizer.ggml.scores' holds values that are not numbers")
-    costs = np.nan_to_num(-scores.astype(np.float64)).tolist()
+    costs = np.unique(-scores.astype(np.float64), return_inverse=True)[1].tolist()  # equal scores, equal ranks
     encode = _by_marked_words(vocabulary, {spelling: costs[i] for spelling, i in vocabulary.ids.items()}, b"")
     prefix = " " if vocabulary.metadata.flag("tokenizer.ggml.add_space_prefix", True) else ""
     return lambda text: encode(prefix + text)
@@ -184,3 +189,6 @@ def _wordpiece(vocabulary: Vocabulary) -> Encoder:
 def _stands_alone(character: str) -> bool:
     is_punctuation = character in string.punctuation or unicodedata.category(character).startswith("P")
     return is_punctuation or re.match(_IDEOGRAPHS, character) is not None
+
+
+_BUILDERS = {"gpt2": _byte_level_bpe, "llama": _sentencepiece, "gemma4": _character_bpe, "bert": _wordpiece}

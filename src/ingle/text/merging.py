@@ -1,15 +1,15 @@
 """The rule that BPE and SentencePiece share: keep joining the best-ranked pair of neighbours, leftmost first."""
 
 import heapq
-import math
+from array import array
 from collections.abc import Mapping
 from itertools import pairwise
 
 _SHORT = 64  # up to this many symbols, scanning a list beats keeping a heap
-_NEVER = math.inf
+_NEVER = (1 << 30) - 1  # worse than any rank
 
 
-def merge(symbols: list[bytes], ranks: Mapping[bytes, float], glue: bytes) -> list[bytes]:
+def merge(symbols: list[bytes], ranks: Mapping[bytes, int], glue: bytes) -> list[bytes]:
     """A pair is looked up in `ranks` as left + glue + right, and the lowest rank is best. Consumes `symbols`."""
     rank = ranks.get
     pairs = [rank(left + glue + right, _NEVER) for left, right in pairwise(symbols)]
@@ -26,15 +26,15 @@ def merge(symbols: list[bytes], ranks: Mapping[bytes, float], glue: bytes) -> li
     return symbols
 
 
-def _merge_long(symbols: list[bytes], pairs: list[float], ranks: Mapping[bytes, float], glue: bytes) -> list[bytes]:
+def _merge_long(symbols: list[bytes], pairs: list[int], ranks: Mapping[bytes, int], glue: bytes) -> list[bytes]:
     """Symbols keep their places and are linked to their neighbours. `pairs[i]` ranks symbol i with the one after."""
     rank, end = ranks.get, len(symbols)
-    before, after = list(range(-1, end)), list(range(1, end + 1))
+    before, after = array("q", range(-1, end)), array("q", range(1, end + 1))
     pairs.append(_NEVER)
-    queue = [(value, at) for at, value in enumerate(pairs) if value < _NEVER]
+    queue = [value * end + at for at, value in enumerate(pairs) if value < _NEVER]  # half the size of tuples
     heapq.heapify(queue)
     while queue:
-        value, at = heapq.heappop(queue)
+        value, at = divmod(heapq.heappop(queue), end)
         if pairs[at] != value:  # the pair has changed since it was queued
             continue
         absorbed = after[at]
@@ -46,5 +46,5 @@ def _merge_long(symbols: list[bytes], pairs: list[float], ranks: Mapping[bytes, 
             if left >= 0 and after[left] < end:
                 pairs[left] = value = rank(symbols[left] + glue + symbols[after[left]], _NEVER)
                 if value < _NEVER:
-                    heapq.heappush(queue, (value, left))
+                    heapq.heappush(queue, value * end + left)
     return [symbol for symbol in symbols if symbol]
