@@ -23,8 +23,9 @@ if TYPE_CHECKING:
     from ingle.chat.template import ChatTemplate
     from ingle.config import Config
     from ingle.info import ModelInfo
+    from ingle.lifecycle import State
     from ingle.log import configure_logging
-    from ingle.model import Model, State, load
+    from ingle.model import Model, load
     from ingle.options import Options
     from ingle.reply import Event, Logprob, Metrics, Reply, ToolCall, Usage
     from ingle.session import Session
@@ -44,8 +45,9 @@ _MODULES = {
     "chat.template": ["ChatTemplate"],
     "config": ["Config"],
     "info": ["ModelInfo"],
+    "lifecycle": ["State"],
     "log": ["configure_logging"],
-    "model": ["Model", "State", "load"],
+    "model": ["Model", "load"],
     "options": ["Options"],
     "reply": ["Event", "Logprob", "Metrics", "Reply", "ToolCall", "Usage"],
     "session": ["Session"],

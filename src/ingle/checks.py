@@ -5,6 +5,8 @@ import math
 import reprlib
 from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral, Real
+from os import PathLike
+from pathlib import Path
 from typing import Any, NoReturn
 
 from ingle.errors import InvalidRequestError
@@ -37,6 +39,12 @@ def text(name: str, value: object) -> str:
     if not isinstance(value, str):
         refuse(name, "a string", value)
     return value
+
+
+def path(name: str, value: object) -> Path:
+    if not isinstance(value, str | PathLike) or "\0" in str(value):
+        refuse(name, "a path", value)
+    return Path(value)
 
 
 def mapping(name: str, value: object) -> dict[Any, Any]:

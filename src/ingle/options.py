@@ -71,8 +71,9 @@ class Options:
             raise InvalidRequestError(f"{' and '.join(constraints)} cannot be used together")
 
     def replace(self, /, **changes: Any) -> Self:
-        """These options with some fields changed. An unknown name is an error."""
+        """These options with some fields changed. None turns an optional field off, and leaves any other as it is."""
         checks.known_names("option", changes, _CHECKS)
+        changes = {name: new for name, new in changes.items() if new is not None or getattr(Options, name, ()) is None}
         return dataclasses.replace(self, **changes) if changes else self
 
     def updated_from_json(self, source: str | bytes) -> Self:

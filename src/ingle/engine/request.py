@@ -1,0 +1,242 @@
+"""A request as the engine sees it: prompt tokens in, and for each choice a growing list of text pieces out.
+
+The engine's thread advances a request and any thread may end it, both under its lock. So a cancel never waits for a
+step: the engine finds the request ended when the step returns. Readers need no lock, since pieces are only appended.
+"""
+
+import math
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import numpy as np
+
+from ingle.engine.sampler import Row, Sampler, largest, log_probabilities
+from ingle.errors import Error, RequestTimeoutError
+from ingle.log import logger
+from ingle.options import Options
+from ingle.reply import Logprob
+from ingle.text.decoding import TextDecoder
+from ingle.text.stops import StopScanner
+from ingle.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from ingle.engine.constraints import Constraint
+    from ingle.engine.prefix_cache import Pin
+
+Ending = Literal["stop", "length", "cancelled"]
+Listeners = deque[Callable[[], object]]
+
+
+class Piece(NamedTuple):
+    choice: int
+    text: str
+    logprob: Logprob | None = None
+    last: bool = False
+
+
+class Request:
+    def __init__(
+        self,
+        prompt: list[int],
+        options: Options,
+        tokenizer: Tokenizer,
+        context_length: int,
+        *,
+        new_constraint: Callable[[], "Constraint | None"] = lambda: None,
+        keep_control: bool = False,
+        pin: "Pin | None" = None,
+        created_at: float | None = None,
+    ) -> None:
+        self.prompt, self.options, self.tokenizer, self.context_length = prompt, options, tokenizer, context_length
+        self.pin = pin  # keeps the first choice's sequence
+        self.adapters = {name: scale for name, scale in sorted(options.lora.items()) if scale}
+        self.end_ids = tokenizer.end_ids | set(options.stop_token_ids)
+        self.lock = threading.RLock()
+        self.pieces: list[Piece] = []
+        self.done = False
+        self.error: Error | None = None
+        # Each is called once and dropped. Whoever adds one looks again afterwards, in case it came too late.
+        self.on_pieces: Listeners = deque()
+        self.on_done: Listeners = deque()
+
+        seed = int.from_bytes(os.urandom(8), "little") if options.seed is None else options.seed
+        self.choices = [Choice(self, index, seed, new_constraint(), keep_control) for index in range(options.n)]
+        self._unfinished = options.n
+
+        self.submitted_at = time.perf_counter()
+        self.created_at = self.submitted_at if created_at is None else created_at
+        self.deadline = self.created_at + (options.timeout or math.inf)
+        self.admitted_at: float | None = None
+        self.first_token_at: float | None = None
+        self.ended_at = self.announced_at = 0.0
+        self.cached_tokens = self.draft_proposed = self.draft_accepted = 0
+        self.detokenize_time = 0.0
+
+    def end(self, ending: Ending, error: Error | None = None) -> None:
+        """Ends every choice that is still running. Only the first call has any effect."""
+        with self.lock:
+            if not self.done:
+                self.error = error
+                for choice in self.choices:
+                    choice.finish(ending)
+        self.announce()
+
+    def end_if_late(self, now: float) -> None:
+        if now >= self.deadline:
+            self.end(
+                "cancelled", RequestTimeoutError(f"the request ran past its timeout of {self.options.timeout:g} s")
+            )
+
+    def announce(self) -> None:
+        """Wakes whoever waits. Called without the lock, and when the engine is about to let go of the GIL."""
+        _call_each(self.on_pieces)
+        if self.done:
+            _call_each(self.on_done)
+
+    def choice_finished(self) -> None:
+        self._unfinished -= 1
+        if not self._unfinished:
+            self.ended_at = time.perf_counter()
+            self.done = True
+
+
+def _call_each(listeners: Listeners) -> None:
+    while listeners:
+        with suppress(IndexError):  # another thread took the last one
+            listener = listeners.popleft()
+            try:
+                listener()
+            except Exception:
+                logger.exception("a stream's callback failed")
+
+
+class Choice:
+    """One of a request's `n` continuations: picks each token, turns it into text and knows when to end."""
+
+    def __init__(
+        self, request: Request, index: int, seed: int, constraint: "Constraint | None", keep_control: bool
+    ) -> None:
+        options = request.options
+        self.request, self.index = request, index
+        self.tokens = list(request.prompt)
+        self.ending: Ending | None = None
+        self.truncated = True  # until the model ends its own turn
+        self.context_full = False
+        self.forced = deque(constraint.forced() if constraint else ())
+        self.last_token_at: float | None = None
+        self.later_tokens, self.later_time, self.later_time_squared = 0, 0.0, 0.0
+        self._sampler = Sampler(options, seed, index)
+        self._constraint = constraint
+        self._decoder = TextDecoder(request.tokenizer, keep_control=keep_control)
+        self._stops = StopScanner(options.stop, options.include_stop) if options.stop else None
+        self._limit = min(request.context_length, len(self.tokens) + (options.max_tokens or request.context_length))
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def room(self) -> int:
+        """How many more tokens it may generate."""
+        return self._limit - len(self.tokens)
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.matched if self._stops else None
+
+    def advance(self, logits: Row) -> None:
+        """Appends the token that these logits give, then all that the constraint forces after it."""
+        if self.request.options.logprobs is not None:  # forced tokens wait for logits of their own
+            logprobs = log_probabilities(logits[: self.request.tokenizer.vocab_size])
+            token = self.forced.popleft() if self.forced else self._sample(logits)
+            self._append(token, self._describe(token, logprobs))
+            return
+        if not self.forced:
+            self._append(self._sample(logits))
+        while self.forced and not self.ending:
+            self._append(self.forced.popleft())
+
+    def record_time(self, count: int, now: float) -> None:
+        """Notes that `count` tokens arrived together; they share the time since the last arrival."""
+        if self.last_token_at is not None:
+            interval = now - self.last_token_at
+            self.later_tokens += count
+            self.later_time += interval
+            self.later_time_squared += interval * interval / count
+        elif self.request.first_token_at is None:
+            self.request.first_token_at = now
+        self.last_token_at = now
+
+    def finish(self, ending: Ending) -> None:
+        """Releases the text that was held back, and ends."""
+        if self.ending:
+            return
+        self.ending = ending
+        text = ""
+        if self.stop_string is None:
+            text = self._decoder.finish()
+            if self._stops:
+                text = self._stops.push(text) + self._stops.finish()
+        self.request.pieces.append(Piece(self.index, text, last=True))
+        self.request.choice_finished()
+
+    def _sample(self, logits: Row) -> int:
+        options = self.request.options
+        if self._constraint:
+            self._constraint.apply(logits)
+        logits = logits[: self.request.tokenizer.vocab_size]  # the rest is padding
+        if self.generated < options.min_tokens:
+            _discourage(logits, self.request.end_ids)
+        elif options.ignore_eos and self._constraint:  # a grammar cannot go on past an end token
+            _discourage(logits, self.request.tokenizer.end_ids)
+        return self._sampler.sample(logits, self.tokens)
+
+    def _append(self, token: int, logprob: Logprob | None = None) -> None:
+        request, options = self.request, self.request.options
+        self.tokens.append(token)
+        self._sampler.note(token)
+        ends, shown = False, True
+        if token in request.end_ids:
+            asked, natural = token in options.stop_token_ids, token in request.tokenizer.end_ids
+            ends = asked or not options.ignore_eos or self._constraint is not None
+            shown = options.include_stop and not natural
+            self.truncated = not ends
+
+        started = time.perf_counter()
+        text = self._decoder.push(token) if shown else ""
+        if self._stops and self.generated > options.min_tokens:
+            text = self._stops.push(text)
+        request.detokenize_time += time.perf_counter() - started
+        if text or logprob:
+            request.pieces.append(Piece(self.index, text, logprob))
+
+        if ends or self.stop_string is not None:
+            self.truncated = False
+            self.finish("stop")
+        elif len(self.tokens) == self._limit:
+            self.context_full = self._limit == request.context_length
+            self.finish("length")
+        elif self._constraint:
+            self._constraint.accept(token)
+            if not self.forced:
+                self.forced.extend(self._constraint.forced())
+
+    def _describe(self, token: int, logprobs: Row) -> Logprob:
+        token_bytes, count = self.request.tokenizer.token_bytes, self.request.options.logprobs
+        others = largest(logprobs, count).tolist() if count else []
+        top = tuple(Logprob(other, float(logprobs[other]), token_bytes(other)) for other in others)
+        return Logprob(token, float(logprobs[token]), token_bytes(token), top)
+
+
+def _discourage(logits: Row, tokens: frozenset[int]) -> None:
+    """Forbids these tokens, unless nothing else is allowed."""
+    ids = np.fromiter(tokens, np.intp)
+    kept = logits[ids]
+    logits[ids] = -np.inf
+    if logits.max() == -np.inf:
+        logits[ids] = kept

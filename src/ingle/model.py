@@ -1,0 +1,258 @@
+"""The model: one object that any number of threads and tasks may use at once."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ingle import checks, log, prompts
+from ingle.backends.limits import require_memory
+from ingle.config import Config, Source
+from ingle.engine import tasks
+from ingle.engine.loop import Engine
+from ingle.engine.prefix_cache import Pin
+from ingle.engine.request import Request
+from ingle.errors import StateError, UnsupportedModelError
+from ingle.gguf.sources import resolve
+from ingle.info import ModelInfo
+from ingle.lifecycle import Lifecycle, State
+from ingle.options import Options
+from ingle.prompts import Prompt
+from ingle.reply import Metrics, Reply
+from ingle.session import Session
+from ingle.stream import Stream
+from ingle.text.tokenizer import Tokenizer
+from ingle.transcript import Parser, PlainText, Transcript
+
+if TYPE_CHECKING:
+    from ingle.chat.template import ChatTemplate
+    from ingle.engine.constraints import Constraint
+
+Messages = str | Sequence[Mapping[str, Any]]
+
+
+def load(source: Source, /, **config: Any) -> "Model":
+    """An active model, from a GGUF file, a folder or `owner/repo[:QUANT]`. The keywords are the fields of `Config`."""
+    model = Model.__new__(Model)
+    model._open(source, config, State.ACTIVE)
+    return model
+
+
+class Model:
+    """Made cold: the source is fetched and its header read, but no weights. Leaving a `with` block unloads it.
+
+    Keywords named `options` below are the fields of `Options`, and override those of the `options` attribute.
+    """
+
+    def __init__(self, source: Source, /, **config: Any) -> None:
+        self._open(source, config, State.COLD)
+
+    def _open(self, source: Source, config: Mapping[str, Any], state: State) -> None:
+        log.apply_environment()
+        checks.path("source", source)
+        self.config = Config.from_keywords(config)
+        self.path: Path = resolve(source, self.config.progress).absolute()
+        self._lifecycle = Lifecycle(self.path, self.config, state)
+        self._options = self._lifecycle.default_options
+
+    def __repr__(self) -> str:
+        return f"<ingle.Model {self.name!r}, {self.state.name.lower()}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.unload()
+
+    @property
+    def state(self) -> State:
+        return self._lifecycle.state
+
+    @property
+    def info(self) -> ModelInfo:
+        return self._lifecycle.info
+
+    @property
+    def name(self) -> str:
+        return self.info.name
+
+    @property
+    def context_length(self) -> int:
+        return self.info.context_length
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._lifecycle.language.tokenizer
+
+    @property
+    def template(self) -> "ChatTemplate":
+        return self._lifecycle.language.chat.template
+
+    @property
+    def active_requests(self) -> int:
+        """How many requests are running or waiting."""
+        engine = self._lifecycle.engine
+        return engine.active_requests if engine else 0
+
+    @property
+    def options(self) -> Options:
+        return self._options
+
+    @options.setter
+    def options(self, options: Options) -> None:
+        if not isinstance(options, Options):
+            checks.refuse("options", "an ingle.Options", options)
+        self._options = options
+
+    def warm(self) -> None:
+        """Reads the weights and the tokenizer."""
+        self._lifecycle.warm()
+
+    def activate(self) -> None:
+        """Gives a warm model its KV cache and threads."""
+        self._lifecycle.activate()
+
+    def deactivate(self) -> None:
+        """Cancels running requests, and frees the KV cache and the threads. The weights stay."""
+        self._lifecycle.deactivate()
+
+    def unload(self) -> None:
+        """Cancels running requests, and frees everything."""
+        self._lifecycle.unload()
+
+    close = unload
+
+    def chat(self, messages: Messages, **options: Any) -> Reply:
+        with self.stream_chat(messages, **options) as stream:
+            return stream.reply
+
+    def complete(self, prompt: Prompt, **options: Any) -> Reply:
+        with self.stream_complete(prompt, **options) as stream:
+            return stream.reply
+
+    def stream_chat(self, messages: Messages, **options: Any) -> Stream:
+        """Starts at once. A request that cannot run raises here, not from the stream."""
+        return self._stream_chat(messages, options, None)
+
+    def stream_complete(self, prompt: Prompt, **options: Any) -> Stream:
+        """Continues a text, in which special tokens are recognised, or a list of token ids."""
+        started, engine = time.perf_counter(), self._generating_engine()
+        chosen = self.options.replace(**options)
+        prompts.check_no_chat_options(chosen, options)
+        prompts.check_text("the prompt", prompt, engine.context_length)
+        tokenizer, chat = self._lifecycle.language
+        tokens = prompts.token_ids("the prompt", prompt, tokenizer)
+        spent = Metrics(tokenize_time=time.perf_counter() - started)
+        return self._start(engine, tokens, chosen, started, spent, chat.constrain_completion(chosen))
+
+    def session(self, system: str | None = None, **options: Any) -> Session:
+        """A conversation that keeps its history and KV cache. Its options apply to every turn."""
+        self.options.replace(**options)
+        return Session(self, system, options)
+
+    def count_tokens(self, text: str) -> int:
+        """The prompt length that `complete` would use."""
+        return len(prompts.token_ids("text", text, self.tokenizer))
+
+    def count_chat_tokens(self, messages: Messages, **options: Any) -> int:
+        """The prompt length that `chat` would use."""
+        return len(self._lifecycle.language.chat.prepare(messages, self.options.replace(**options)).token_ids)
+
+    def count_embedding_tokens(self, texts: str | Iterable[Prompt]) -> int:
+        """How many tokens `embed` would read in all, before any truncation."""
+        return sum(len(self._embedding_ids(name, text)) for name, text in _named_texts(texts))
+
+    def logits(self, token_ids: Iterable[int], *, lora: Mapping[str, float] | None = None) -> NDArray[np.float32]:
+        """[len(token_ids), vocabulary]: each row scores the token that would follow."""
+        engine, width = self._generating_engine(), self.info.vocab_size
+        options = self.options.replace(lora=lora)
+        prompts.check_options(options, self.info, width)
+        tokens = prompts.checked_ids("token_ids", token_ids, width)
+        prompts.check_length("token_ids", len(tokens), engine.context_length)
+        require_memory(len(tokens) * width * 4, f"the logits of {len(tokens)} tokens")
+        out = np.empty((len(tokens), width), np.float32)
+        return engine.run(partial(tasks.logits, tokens=tokens, adapters=options.lora, out=out))
+
+    def embed(self, texts: str | Iterable[Prompt], truncate: bool = False) -> NDArray[np.float32]:
+        """One row of unit length for each text or list of token ids. `truncate` cuts those that are too long."""
+        engine, inputs = self._active_engine(), []
+        limit, tokenizer = engine.context_length, self.tokenizer
+        checks.flag("truncate", truncate)
+        for name, text in _named_texts(texts):
+            if not truncate:
+                prompts.check_text(name, text, limit)
+            ids = self._embedding_ids(name, text)
+            if truncate and len(ids) > limit:  # pooling may rely on the closing token
+                closing = ids[-1:] if tokenizer.add_eos and ids[-1] == tokenizer.eos_id else []
+                ids = ids[: limit - len(closing)] + closing
+            prompts.check_length(name, len(ids), limit)
+            inputs.append(ids)
+        prompts.check_length("texts", bool(inputs), limit)
+        rows = engine.run(partial(tasks.embed, texts=inputs))
+        rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+        return rows
+
+    def _embedding_ids(self, name: str, text: Prompt) -> list[int]:
+        return prompts.token_ids(name, text, self.tokenizer, special="none")
+
+    def _stream_chat(self, messages: Messages, options: Mapping[str, Any], pin: Pin | None) -> Stream:
+        started, engine = time.perf_counter(), self._generating_engine()
+        chosen = self.options.replace(**options)
+        prompts.check_text("the message", messages if isinstance(messages, str) else (), engine.context_length)
+        prepared = self._lifecycle.language.chat.prepare(messages, chosen)
+        spent = Metrics(template_time=prepared.template_time, tokenize_time=prepared.tokenize_time)
+        tokens = list(prepared.token_ids)
+        return self._start(engine, tokens, chosen, started, spent, prepared.new_constraint, prepared.new_parser, pin)
+
+    def _start(
+        self,
+        engine: Engine,
+        tokens: list[int],
+        options: Options,
+        started: float,
+        spent: Metrics,
+        new_constraint: Callable[[], "Constraint | None"],
+        new_parser: Callable[[], Parser] | None = None,
+        pin: Pin | None = None,
+    ) -> Stream:
+        tokenizer = self.tokenizer
+        prompts.check_length("the prompt", len(tokens), engine.context_length, reserve=1)
+        prompts.check_options(options, self.info, tokenizer.vocab_size)
+        request = Request(
+            tokens,
+            options,
+            tokenizer,
+            engine.context_length,
+            new_constraint=new_constraint,
+            keep_control=new_parser is not None,  # a chat parser reads them as markers
+            pin=pin,
+            created_at=started,
+        )
+        spent += Metrics(load_time=self._lifecycle.take_load_time())
+        stream = Stream(Transcript(request, new_parser or PlainText, self.name, spent), engine, self)
+        engine.submit(request)
+        return stream
+
+    def _engine_if_active(self) -> Engine | None:
+        return self._lifecycle.engine
+
+    def _active_engine(self) -> Engine:
+        if engine := self._lifecycle.engine:
+            return engine
+        advice = "warm() and activate()" if self.state is State.COLD else "activate()"
+        raise StateError(f"the model is {self.state.name.lower()}, not active; call {advice} first")
+
+    def _generating_engine(self) -> Engine:
+        engine = self._active_engine()
+        if not self.info.generates:
+            raise UnsupportedModelError(f"{self.name} is an encoder: it can embed, but not generate")
+        return engine
+
+
+def _named_texts(texts: str | Iterable[Prompt]) -> list[tuple[str, Prompt]]:
+    listed = (texts,) if isinstance(texts, str) else checks.items("texts", texts)
+    return [(f"texts[{index}]", text) for index, text in enumerate(listed)]

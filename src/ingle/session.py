@@ -1,0 +1,155 @@
+"""A conversation that keeps its history and its KV cache between turns."""
+
+import copy
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from os import PathLike
+from typing import Any, NamedTuple, Protocol, Self
+
+from ingle import checks, session_file
+from ingle.engine import tasks
+from ingle.engine.loop import Engine
+from ingle.engine.prefix_cache import Pin
+from ingle.errors import InvalidRequestError, StateError
+from ingle.reply import Reply
+from ingle.stream import Stream
+from ingle.transcript import Transcript
+
+Message = dict[str, Any]
+Said = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+
+class _Host(Protocol):
+    """What a session needs of its model."""
+
+    def _stream_chat(self, messages: list[Message], options: Mapping[str, Any], pin: Pin) -> Stream: ...
+
+    def _engine_if_active(self) -> Engine | None: ...
+
+
+class _Turn(NamedTuple):
+    said: list[Message]
+    transcript: Transcript  # and not its stream, whose reader must be able to drop it
+
+
+class Session:
+    """One turn runs at a time. A turn that is cancelled or fails leaves no trace; one that is stopped stays."""
+
+    def __init__(self, model: _Host, system: str | None, options: Mapping[str, Any]) -> None:
+        self._model, self._options = model, options
+        self._pin = Pin()
+        self._opening = [] if system is None else [{"role": "system", "content": checks.text("system", system)}]
+        self._history: list[Message] = list(self._opening)
+        self._turn: _Turn | None = None  # the latest, not yet part of `_history`
+        self._closed = False
+        self._lock = threading.RLock()
+
+    @property
+    def messages(self) -> list[Message]:
+        """A copy of the history, without a turn that is still running. Assign to replace it."""
+        with self._lock:
+            return copy.deepcopy(self._history + self._turn_messages())
+
+    @messages.setter
+    def messages(self, messages: Sequence[Mapping[str, Any]]) -> None:
+        with self._lock:
+            self._settle()
+            self._history = _own_copy(messages)
+
+    def chat(self, message: Said, **options: Any) -> Reply:
+        """`message` is the user's text, one message, or several (such as tool results)."""
+        with self.stream_chat(message, **options) as stream:
+            return stream.reply
+
+    def stream_chat(self, message: Said, **options: Any) -> Stream:
+        if isinstance(message, str):
+            message = {"role": "user", "content": message}
+        said = _own_copy([message] if isinstance(message, Mapping) else message)
+        with self._lock:
+            self._settle()
+            stream = self._model._stream_chat(self._history + said, {**self._options, **options}, self._pin)
+            self._turn = _Turn(said, stream._transcript)
+            return stream
+
+    def clear(self) -> None:
+        """Starts again from the system message."""
+        with self._lock:
+            self._settle()
+            self._reset(self._opening)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes the history and the KV state to one file that only its owner can read."""
+        target = checks.path("path", path)
+        with self._lock:
+            self._settle()
+            engine = self._model._engine_if_active()
+            snapshot = engine.run(partial(tasks.snapshot, pin=self._pin)) if engine else None
+            session_file.write(target, self._history, snapshot)
+
+    def restore(self, path: str | PathLike[str]) -> None:
+        """Replaces the conversation with a saved one. KV state that does not fit this model is computed again."""
+        messages, snapshot = session_file.read(checks.path("path", path))
+        with self._lock:
+            self._settle()
+            self._reset(messages)
+            self._opening = [message for message in messages[:1] if message.get("role") == "system"]
+            engine = self._model._engine_if_active()
+            if engine and snapshot:
+                engine.run(partial(tasks.restore, pin=self._pin, saved=snapshot))
+
+    def close(self) -> None:
+        """Cancels a running turn and releases the KV cache. `messages` can still be read."""
+        with self._lock:
+            if self._turn:
+                self._turn.transcript.request.end("cancelled")
+            with suppress(StateError):  # closed already
+                self._settle()
+            self._closed = True
+            self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self._release()
+
+    def _turn_messages(self) -> list[Message]:
+        if self._turn is None or not self._turn.transcript.request.done:
+            return []
+        reply, error = self._turn.transcript.outcome()
+        return [] if error or reply.finish_reason == "cancelled" else [*self._turn.said, reply.message]
+
+    def _settle(self) -> None:
+        if self._closed:
+            raise StateError("the session is closed")
+        if self._turn is None:
+            return
+        transcript = self._turn.transcript
+        if transcript.cancelled:  # a dropped stream leaves this to the engine, which may not have got to it
+            transcript.request.end("cancelled")
+        if not transcript.request.done:
+            raise StateError("the session's last turn is still running; read it to its end, stop it or cancel it")
+        transcript.final = True
+        self._history += self._turn_messages()
+        self._turn = None
+
+    def _reset(self, history: list[Message]) -> None:
+        self._release()
+        self._history, self._pin = list(history), Pin()
+
+    def _release(self) -> None:
+        self._pin.closed = True
+        if engine := self._model._engine_if_active():
+            engine.release(self._pin)
+
+
+def _own_copy(messages: object) -> list[Message]:
+    try:
+        return [copy.deepcopy(checks.mapping("each message", one)) for one in checks.items("messages", messages)]
+    except (TypeError, RecursionError) as error:
+        raise InvalidRequestError(f"a message must hold plain data: {error}") from error
