@@ -1,0 +1,1 @@
+"""Messages to prompts, and raw output to replies. Knows text, not tensors."""

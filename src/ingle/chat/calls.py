@@ -1,0 +1,271 @@
+"""Reading tool calls: in a dialect's syntax, behind a harmony header, or as bare JSON."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ingle.chat.cursor import Cursor, Markers, Reading
+from ingle.chat.data import MAX_NESTING, Json
+from ingle.chat.dialects import PYTHON_TAG, Dialect, atoms, split
+from ingle.chat.literals import GEMMA, read_json, read_loose
+from ingle.chat.schemas import branches, has_type, listed_values, resolve
+from ingle.chat.tools import Tool
+from ingle.reply import ToolCall
+
+BARE_TRIGGERS = ("{", "[", "```", PYTHON_TAG)
+
+_ID = re.compile(r"[\w-]*")
+_KEY = re.compile(r'[^<>"\n]*')
+_STRUCTURE = Markers(*"{}[]()\"'<`", GEMMA.quote)
+_STRING_ENDS = {'"': Markers('"', "\\"), "'": Markers("'", "\\"), GEMMA.quote: Markers(GEMMA.quote)}
+_NAME_KEYS = ("name", "tool_name", "tool", "function")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_CALL_KEYS = (*_NAME_KEYS, *_ARGUMENT_KEYS, "type", "id")
+_FIRST_KEYS = tuple(f"{quote}{key}{quote}" for key in _CALL_KEYS for quote in "\"'")
+_HEADER_WORDS = ("<|channel|>", "<|constrain|>", "assistant", "analysis", "commentary", "final", "json", "code", "to=")
+_SOUND_HEADER = re.compile(
+    r"(<\|start\|>assistant)?( to=functions\.N<\|channel\|>commentary|<\|channel\|>commentary to=functions\.N)"
+    r"( json| ?<\|constrain\|>json)?<\|message\|>"
+)
+
+
+class MismatchError(Exception):
+    """The text at the cursor is not what was being read."""
+
+
+class CallReader:
+    def __init__(self, cursor: Cursor, dialect: Dialect, tools: Mapping[str, Tool]) -> None:
+        self.truncated = False  # set before the cursor closes
+        self._cursor = cursor
+        self._dialect = dialect
+        self._tools = tools
+        self._names = sorted(tools, key=len, reverse=True)
+        self._pattern = split(dialect.call)
+        self._repair: str | None = None
+
+    def first(self, trigger: str) -> Reading[ToolCall]:
+        """The call that begins at one of the dialect's triggers."""
+        skipped = self._dialect.lead.index(trigger)
+        self._repair = "missing_opener" if skipped else None
+        return self._call(self._dialect.lead[skipped:])
+
+    def following(self) -> Reading[ToolCall]:
+        self._repair = None
+        return self._call(atoms((self._dialect.separator or "") + self._pattern[0]))
+
+    def close(self) -> Reading[None]:
+        return self._expect(atoms(self._dialect.close), or_end=True)
+
+    def bare(self) -> Reading[list[ToolCall]]:
+        """One JSON call or a list of them, perhaps in a fence. Gives up at the first key, so other code streams."""
+        cursor = self._cursor
+        yield from cursor.take(PYTHON_TAG)
+        if fenced := (yield from cursor.take("```")):
+            yield from cursor.take("json", "tool_call", "tool_code")
+        yield from cursor.skip_space()
+        start = cursor.place
+        yield from cursor.take("[")
+        yield from self._expect(["{"])
+        yield from cursor.skip_space()
+        if not (yield from cursor.peek(_FIRST_KEYS)):
+            raise MismatchError
+        cursor.place = start
+        self._repair = None
+        value = yield from self._json()
+        if fenced:
+            yield from self._expect(["```"], or_end=True)
+        calls = []
+        for item in value if isinstance(value, list) else [value]:
+            if not isinstance(item, dict) or not item.keys() <= set(_CALL_KEYS):
+                raise MismatchError
+            if fenced or self._dialect.lead or not item.keys() >= set(self._dialect.keys):
+                self._repair = "fenced_json" if fenced else "bare_json"
+            calls.append(self._make(*self._unpack(item, default=None)))
+        return calls
+
+    def harmony(self, needs_marker: bool) -> Reading[ToolCall | str]:
+        """A header in any order or spacing. Gives the call that follows it, or else its channel."""
+        cursor = self._cursor
+        start = cursor.place
+        yield from cursor.take("<|start|>")
+        name, channel = None, "final"
+        for _ in range(16):
+            yield from cursor.skip_space()
+            word = yield from cursor.take(*_HEADER_WORDS)
+            if word is None or (word == "to=" and name):
+                break
+            if word == "to=":
+                yield from cursor.take("functions.")
+                name = yield from self._name()
+            elif word in ("analysis", "commentary", "final"):
+                channel = word
+        ended = word is None and (yield from cursor.take("<|message|>"))
+        header = cursor.since(start)
+        if word or not (ended or name) or (needs_marker and "<|" not in header):
+            raise MismatchError
+        if name is None:
+            return channel
+        sound = _SOUND_HEADER.fullmatch(header.replace(f"functions.{name}", "functions.N", 1))
+        self._repair = None if sound else "harmony_header"
+        return self._make(name, (yield from self._json()))
+
+    def _call(self, lead: Sequence[str]) -> Reading[ToolCall]:
+        yield from self._expect(lead)
+        name: object = None
+        arguments: object = None
+        for hole, literal in zip(self._pattern[1::2], self._pattern[2::2], strict=True):
+            yield from self._cursor.skip_space()
+            if hole == "name":
+                name = yield from self._name()
+            elif hole == "object":
+                name, arguments = self._unpack((yield from self._json()), default={})
+            elif hole != "arguments":
+                yield from self._cursor.span(_ID)  # a model's own ids repeat from turn to turn, so they are replaced
+            elif self._dialect.codec == "tagged":
+                arguments = yield from self._tagged(self._tools[str(name)].parameters)
+            elif self._dialect.codec == "json":
+                arguments = yield from self._json()
+            else:
+                arguments = _loose(f"{{{(yield from self._bracketed())[1:-1]}}}")
+            yield from self._expect(atoms(literal), or_end=arguments is not None)
+        return self._make(name, arguments)
+
+    def _expect(self, expected: Sequence[str], or_end: bool = False) -> Reading[None]:
+        for atom in expected:
+            yield from self._cursor.skip_space()
+            if not (yield from self._cursor.take(atom)):
+                if not (or_end and (yield from self._cursor.at_end()) and not self.truncated):
+                    raise MismatchError
+                self._repair = self._repair or "missing_closer"
+
+    def _name(self) -> Reading[str]:
+        if not (name := (yield from self._cursor.take(*self._names))):
+            raise MismatchError
+        return name
+
+    def _bracketed(self) -> Reading[str]:
+        """The text from a bracket to its partner, with strings passed over."""
+        cursor = self._cursor
+        yield from cursor.skip_space()
+        start, depth = cursor.place, 0
+        if not (yield from cursor.peek("{[(")):
+            raise MismatchError
+        while mark := (yield from cursor.seek(_STRUCTURE)):
+            cursor.place += len(mark)
+            if mark in _STRING_ENDS:
+                while (end := (yield from cursor.seek(_STRING_ENDS[mark]))) == "\\":
+                    cursor.place += 1
+                    yield from cursor.take("\\", mark)
+                cursor.place += len(end or "")
+                continue
+            depth += 1 if mark in "{[(" else -1
+            if mark in "<`" or depth > MAX_NESTING:
+                break
+            if depth == 0:
+                return cursor.since(start)
+        raise MismatchError
+
+    def _json(self) -> Reading[Any]:
+        text = yield from self._bracketed()
+        with suppress(ValueError):
+            return read_json(text)
+        self._repair = self._repair or "loose_json"
+        return _loose(text)
+
+    def _tagged(self, schema: Json) -> Reading[Json]:
+        cursor = self._cursor
+        *before, _, after = split(self._dialect.argument)
+        opener, closer = atoms(before[0])[0], atoms(after)[0]
+        closers = Markers(closer)
+        arguments = {}
+        while True:
+            yield from cursor.skip_space()
+            if not (yield from cursor.peek([opener])):
+                return arguments
+            holes = {}
+            for place, piece in enumerate(before):
+                if place % 2:
+                    holes[piece] = (yield from cursor.span(_KEY)).strip()
+                else:
+                    yield from self._expect(atoms(piece))
+            start = cursor.place
+            while True:  # a closer ends the value only if what follows fits, so a value may contain one
+                if not (yield from cursor.seek(closers)):
+                    raise MismatchError
+                end = cursor.place
+                cursor.place += len(closer)
+                if (yield from self._argument_ends(opener)):
+                    break
+            text = cursor.since(start)[: end - start]
+            text = text.removeprefix("\n" * before[-1].endswith("\n")).removesuffix("\n" * after.startswith("\n"))
+            arguments[holes["key"]] = _typed(text, holes["key"], holes.get("is_string"), schema)
+
+    def _argument_ends(self, opener: str) -> Reading[bool]:
+        cursor = self._cursor
+        yield from cursor.skip_space()
+        if (yield from cursor.peek([opener])):
+            return True
+        start, repair = cursor.place, self._repair
+        try:
+            yield from self._expect(atoms(self._pattern[-1]), or_end=True)
+        except MismatchError:
+            return False
+        finally:
+            cursor.place, self._repair = start, repair
+        return True
+
+    def _unpack(self, value: object, default: Json | None) -> tuple[object, object]:
+        if isinstance(value, dict) and isinstance(value.get("function"), dict):
+            value = value["function"]
+        if not isinstance(value, dict):
+            raise MismatchError
+        name_key, arguments_key = self._dialect.keys
+        name = next((value[key] for key in (name_key, *_NAME_KEYS) if key in value), None)
+        if not value.keys() <= set(_CALL_KEYS):
+            default = None  # the other keys may be the arguments, which must not be lost
+        return name, next((value[key] for key in (arguments_key, *_ARGUMENT_KEYS) if key in value), default)
+
+    def _make(self, name: object, arguments: object) -> ToolCall:
+        if isinstance(arguments, str):
+            arguments = _loose(arguments or "{}")
+        if not isinstance(name, str) or name not in self._tools or not isinstance(arguments, dict):
+            raise MismatchError
+        return ToolCall(f"call_{os.urandom(12).hex()}", name, arguments, self._repair)
+
+
+def _loose(text: str) -> Any:
+    try:
+        return read_loose(text)
+    except ValueError as error:
+        raise MismatchError from error
+
+
+def _typed(text: str, key: str, is_string: str | None, schema: Json) -> Any:
+    """A tagged value as the type that the tool declares. One that does not convert stays a string."""
+    if is_string == "true":
+        return text
+    declared = resolve(schema, schema)
+    properties = declared.get("properties")
+    node = (
+        properties[key] if isinstance(properties, dict) and key in properties else declared.get("additionalProperties")
+    )
+    options = list(branches(node, schema))
+    if is_string is None and all(option.get("type") == "string" for option in options):
+        return text
+    try:
+        value = read_loose(text)
+    except ValueError:
+        return text
+    if is_string == "false":
+        return value
+    if isinstance(value, str) or any(text in (listed_values(option) or ()) for option in options):
+        return text
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        kinds = [option.get("type") for option in options]
+        if "string" in kinds and any(option.keys() & {"minimum", "maximum", "enum"} for option in options):
+            return text  # valid as a string, and perhaps not as a number
+        if "integer" in kinds and "number" not in kinds and value == int(value):
+            return int(value)
+    return value if any(has_type(value, option.get("type")) for option in options) else text

@@ -1,0 +1,94 @@
+"""A place in text that is still arriving.
+
+Reading methods are generators that pause until the text decides their result. So a parser built on them reads like one
+for a whole string, and where the text was split cannot change what it finds.
+"""
+
+import io
+import re
+from collections.abc import Callable, Collection, Generator
+from typing import TypeVar
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+
+_WINDOW = 256
+_SPACE = re.compile(r"\s*")
+
+
+class Markers:
+    """Strings to look for."""
+
+    def __init__(self, *markers: str) -> None:
+        self.longest_first = sorted(set(markers), key=len, reverse=True)
+        self.first_character = re.compile("|".join({re.escape(marker[0]) for marker in markers}) or "(?!)")
+
+
+class Cursor:
+    def __init__(self) -> None:
+        self.place = 0
+        self.closed = False
+        self._text = io.StringIO(newline="")  # appends and slices in time that does not grow with the text
+        self._length = 0
+
+    def append(self, text: str) -> None:
+        self._text.seek(self._length)
+        self._length += self._text.write(text)
+
+    def since(self, start: int) -> str:
+        self._text.seek(start)
+        return self._text.read(self.place - start)
+
+    def _ahead(self, count: int) -> str:
+        self._text.seek(self.place)
+        return self._text.read(count)
+
+    def at_end(self) -> Reading[bool]:
+        while self.place == self._length and not self.closed:
+            yield
+        return self.place == self._length
+
+    def peek(self, longest_first: Collection[str]) -> Reading[str | None]:
+        """The first of the strings that comes next."""
+        for option in longest_first:
+            while (ahead := self._ahead(len(option))) != option and option.startswith(ahead) and not self.closed:
+                yield
+            if ahead == option:
+                return option
+        return None
+
+    def take(self, *longest_first: str) -> Reading[str | None]:
+        """Moves past the first of the strings that comes next."""
+        found = yield from self.peek(longest_first)
+        self.place += len(found or "")
+        return found
+
+    def span(self, characters: re.Pattern[str]) -> Reading[str]:
+        """Moves past a run, given as a character class and a star."""
+        start = self.place
+        while not (yield from self.at_end()):
+            window = self._ahead(_WINDOW)
+            run = characters.match(window)
+            length = run.end() if run else 0
+            self.place += length
+            if length < len(window):
+                break
+        return self.since(start)
+
+    def skip_space(self) -> Reading[str]:
+        return self.span(_SPACE)
+
+    def seek(self, markers: Markers, passed: Callable[[str], None] = lambda _: None) -> Reading[str | None]:
+        """Moves up to the next marker, or to the end, handing over the text on the way as soon as it is safe to."""
+        while not (yield from self.at_end()):
+            window = self._ahead(_WINDOW)
+            candidate = markers.first_character.search(window)
+            clear = window[: candidate.start()] if candidate else window
+            self.place += len(clear)
+            passed(clear)
+            if candidate:
+                if found := (yield from self.peek(markers.longest_first)):
+                    return found
+                self.place += 1
+                passed(candidate[0])
+        return None

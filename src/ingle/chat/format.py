@@ -1,0 +1,114 @@
+"""One model's way from messages and options to prompt tokens, a reply parser and a constraint."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, lru_cache, partial
+from typing import TYPE_CHECKING, Any
+
+from ingle.chat.lark import Lark, answer_grammar
+from ingle.chat.messages import Messages, read_messages
+from ingle.chat.parser import ReplyParser, ReplySyntax
+from ingle.chat.shield import Shield
+from ingle.chat.stages import markers_of, plan_reply
+from ingle.chat.tools import read_choice, read_tools
+from ingle.engine.constraints import Constraint, Stage, StagedConstraint, Vocabulary
+from ingle.errors import TemplateError
+from ingle.options import Options
+from ingle.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from ingle.chat.template import ChatTemplate
+
+
+@dataclass(frozen=True)
+class PreparedChat:
+    """Each choice takes its own parser and constraint."""
+
+    token_ids: list[int]
+    new_parser: Callable[[], ReplyParser]
+    new_constraint: Callable[[], Constraint | None]
+    template_time: float
+    tokenize_time: float
+
+
+class ChatFormat:
+    """Cheap to build, and thread-safe. A missing or broken template is an error only when it is used."""
+
+    def __init__(self, tokenizer: Tokenizer, template_source: str | None, dialect: str | None) -> None:
+        self._tokenizer = tokenizer
+        self._source = template_source
+        self._dialect = dialect
+        self._vocabulary = lru_cache(maxsize=4)(partial(Vocabulary, tokenizer))
+
+    @cached_property
+    def template(self) -> "ChatTemplate":
+        from ingle.chat.template import ChatTemplate  # `complete` has no use for Jinja
+
+        if not self._source:
+            raise TemplateError(
+                "this model file has no chat template: load it with chat_template= (Jinja source, or 'chatml'), "
+                "or use complete() with a prompt of your own"
+            )
+        tokenizer = self._tokenizer
+        bos, eos = (self._text_of(token) for token in (tokenizer.bos_id, tokenizer.eos_id))
+        return ChatTemplate(self._source, bos, eos, dialect=self._dialect, special_tokens=tokenizer.special_tokens)
+
+    def prepare(self, messages: Messages, options: Options) -> PreparedChat:
+        started = time.perf_counter()
+        tools = read_tools(options.tools)
+        offer = read_choice(tools, options.tool_choice, options.parallel_tool_calls)
+        prompt = self.template.prompt(read_messages(messages), tools, _arguments(options), self._shield.protect)
+        verbatim = any(option is not None for option in (options.schema, options.regex, options.grammar))
+        syntax = self.template.syntax_after(prompt, offer, verbatim, bool(options.thinking))
+        if options.thinking is False and syntax.reasoning and syntax.prompt_reasoning == "open":
+            prompt += syntax.reasoning.pad + syntax.reasoning.close  # the template has no switch
+            syntax = replace(syntax, prompt_reasoning="closed")
+        rendered = time.perf_counter()
+        token_ids = self._tokenizer.encode_parts(self._shield.parts(prompt))
+        bos = self._tokenizer.bos_id
+        if self._tokenizer.add_bos and bos is not None and token_ids[:1] != [bos]:
+            token_ids.insert(0, bos)
+        planned = cache(partial(self._constrain_reply, syntax, options))  # counting tokens compiles no grammar
+        return PreparedChat(
+            token_ids,
+            new_parser=partial(ReplyParser, syntax),
+            new_constraint=lambda: planned()(),
+            template_time=rendered - started,
+            tokenize_time=time.perf_counter() - rendered,
+        )
+
+    def constrain_completion(self, options: Options) -> Callable[[], Constraint | None]:
+        if (answer := answer_grammar(options)) is None:
+            return lambda: None
+        vocabulary = self._vocabulary(frozenset())
+        return partial(StagedConstraint, vocabulary, Stage(vocabulary.compile(Lark().grammar("@answer", answer))))
+
+    def _constrain_reply(self, syntax: ReplySyntax, options: Options) -> Callable[[], Constraint | None]:
+        budget = options.reasoning_budget
+        if options.thinking is False and self.template.traits.reasoning:
+            budget = 0 if syntax.prompt_reasoning == "none" else None
+        if budget is None and not syntax.verbatim and not options.tools:
+            return lambda: None
+        spelled = "\0".join(markers_of(syntax))
+        vocabulary = self._vocabulary(frozenset(text for text in self._tokenizer.special_tokens if text in spelled))
+        calls_barred = bool(options.tools) and not syntax.offer.tools
+        start = plan_reply(vocabulary, syntax, answer_grammar(options), budget, calls_barred)
+        return partial(StagedConstraint, vocabulary, start) if start.grammar or start.exits else lambda: None
+
+    @cached_property
+    def _shield(self) -> Shield:
+        return Shield(self._tokenizer.special_tokens)
+
+    def _text_of(self, token: int | None) -> str:
+        return "" if token is None else self._tokenizer.token_bytes(token).decode(errors="replace")
+
+
+def _arguments(options: Options) -> dict[str, Any]:
+    """`template_args`, with `thinking` under each name that templates know it by."""
+    switches: dict[str, Any] = {}
+    if options.thinking is not None:
+        switches = {"enable_thinking": options.thinking, "thinking": options.thinking}
+    if options.thinking is False:
+        switches["thinking_budget"] = 0
+    return switches | dict(options.template_args)

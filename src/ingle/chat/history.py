@@ -1,0 +1,150 @@
+"""Reshaping a conversation into one that a template renders without refusing or losing any of it.
+
+Every function takes messages as `read_messages` gives them, and may change them.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from itertools import groupby
+
+from ingle.chat.data import Json, dumps
+from ingle.chat.dialects import Dialect
+from ingle.chat.messages import end_of_results
+from ingle.chat.traits import Traits, with_string_arguments
+
+_EXAMPLE_CALL = {"id": "a1b2c3d4e", "function": {"name": "tool_name", "arguments": {"argument_name": "value"}}}
+
+
+def adapt(history: list[Json], traits: Traits, strict: bool) -> list[Json]:
+    """`strict` is for a template that refused the first attempt: it also alternates turns and fills every field."""
+    if any("tool_calls" in message or message["role"] == "tool" for message in history):
+        history = _adapt_calls(history, traits, strict)
+    if any(message["role"] == "system" for message in history):
+        history = _adapt_system(history, traits)
+    if strict:
+        history = _alternating(history)
+    for message in history:
+        if reasoning := message.get("reasoning_content"):
+            if traits.reasoning_as_part:
+                text = {"type": "text", "text": message["content"]}
+                message["content"] = [{"type": "thinking", "thinking": reasoning}, text]
+            elif strict and "tool_calls" in message:
+                message["thinking"], message["content"] = _joined(reasoning, message["content"]), ""
+            else:
+                message["thinking"] = reasoning
+    return history
+
+
+def with_tool_prompt(history: list[Json], tools: list[Json], dialect: Dialect) -> list[Json]:
+    """Describes the tools in the system message, for a template that does not."""
+    listing = "\n".join(dumps(tool["function"]) for tool in tools)
+    prompt = (
+        f"You can use these tools, each described in JSON:\n{listing}\n\n"
+        f"To use a tool, reply in this form:\n{dialect.write([_EXAMPLE_CALL])}\n"
+        "You will then be given its result. If no tool is needed, answer directly."
+    )
+    if history[0]["role"] != "system":
+        return [{"role": "system", "content": prompt}, *history]
+    history[0]["content"] = _joined(history[0]["content"], prompt)
+    return history
+
+
+def _adapt_calls(history: list[Json], traits: Traits, strict: bool) -> list[Json]:
+    if (traits.arguments and not traits.parallel) or (not traits.arguments and traits.dialect.separator is None):
+        history = list(_one_call_per_turn(history))
+    short_ids = traits.arguments and not traits.any_id
+    names = {}
+    for message in history:
+        for call in message.get("tool_calls", ()):
+            names[call["id"]] = call["function"]["name"]
+            if short_ids:
+                call["id"] = _short_id(call["id"])
+        if "tool_calls" in message and not traits.arguments:
+            calls = traits.dialect.write(message.pop("tool_calls"))
+            message["content"] = _joined(message["content"], calls, gap="\n")
+        elif "tool_calls" in message and traits.arguments == "string":
+            message["tool_calls"] = [with_string_arguments(call) for call in message["tool_calls"]]
+        elif message["role"] == "tool":
+            if strict:
+                message.setdefault("name", names.get(message.get("tool_call_id"), "tool"))
+            if short_ids:
+                message["tool_call_id"] = _short_id(message.get("tool_call_id", ""))
+            if not traits.results or (strict and not names):
+                message.update(role="user", content=f"<tool_response>\n{message['content']}\n</tool_response>")
+    return history
+
+
+def _one_call_per_turn(history: list[Json]) -> Iterator[Json]:
+    index = 0
+    while index < len(history):
+        message = history[index]
+        if len(calls := message.get("tool_calls", ())) < 2:
+            yield message
+            index += 1
+            continue
+        end = end_of_results(history, index)
+        results = history[index + 1 : end][::-1]  # the next one is last
+        for call in calls:
+            yield message | {"tool_calls": [call]}
+            message = {"role": "assistant", "content": ""}
+            if results and results[-1].get("tool_call_id") == call["id"]:
+                yield results.pop()
+        yield from reversed(results)
+        index = end
+
+
+def _short_id(call_id: str) -> str:
+    if re.fullmatch("[A-Za-z0-9]{9}", call_id):
+        return call_id
+    return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
+
+
+def _adapt_system(history: list[Json], traits: Traits) -> list[Json]:
+    """A late system message becomes a user message where it stands, so that the prompt before it stays cached."""
+    if any(message["role"] == "system" for message in history[1:]) and not traits.late_system:
+        leading = next((index for index, message in enumerate(history) if message["role"] != "system"), len(history))
+        history = ([_merged(history[:leading])] if leading else []) + history[leading:]
+        for message in history[1:]:
+            if message["role"] == "system":
+                message["role"] = "user"
+    if history[0]["role"] != "system":
+        return history
+    users = [message for message in history if message["role"] == "user"]
+    if not traits.system:
+        if history[1:2] != users[:1] or not users:
+            return [history[0] | {"role": "user"}, *history[1:]]
+        host = users[0]
+    elif users and history[-1]["role"] == "tool" and not traits.system_before_result:
+        host = users[-1]
+    else:
+        return history
+    host["content"] = _joined(history[0]["content"], host["content"])
+    return history[1:]
+
+
+def _alternating(history: list[Json]) -> list[Json]:
+    """User first, then assistant and user by turns, not counting calls and results. A missing turn is one space."""
+    turns: list[Json] = []
+    expected = "user"
+    for (role, has_calls), run in groupby(history, lambda message: (message["role"], "tool_calls" in message)):
+        if role == "assistant" and expected == "user":
+            turns.append({"role": "user", "content": " "})
+            expected = "assistant"
+        if has_calls or role not in ("user", "assistant"):
+            turns += run
+            continue
+        if role != expected:
+            turns.append({"role": "assistant", "content": " "})
+        merged = _merged(list(run))
+        turns.append(merged | {"content": merged["content"] or " "})
+        expected = "assistant" if role == "user" else "user"
+    return turns
+
+
+def _merged(messages: list[Json]) -> Json:
+    return messages[-1] | {"content": _joined(*(message["content"] for message in messages))}
+
+
+def _joined(*texts: str, gap: str = "\n\n") -> str:
+    return gap.join(text for text in texts if text)

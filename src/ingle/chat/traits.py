@@ -1,0 +1,135 @@
+"""What a template accepts and how it writes calls, found by rendering small conversations through it."""
+
+from collections.abc import Callable, Collection
+from functools import cached_property
+from typing import Any, Literal
+
+from ingle.chat import detection
+from ingle.chat.data import Json, dumps, plain_copy
+from ingle.chat.detection import CALLS, TOOLS
+from ingle.chat.dialects import ANALYSIS, HARMONY, Dialect, Reasoning
+from ingle.chat.sandbox import TemplateLimitError
+from ingle.errors import TemplateError
+
+Render = Callable[[list[Json], list[Json] | None, bool], str]
+
+
+def _say(role: str, content: Any, **fields: Any) -> Json:
+    return {"role": role, "content": content, **fields}
+
+
+class Traits:
+    """Each is probed when first needed, so a plain chat pays for almost none."""
+
+    def __init__(self, render: Render, source: str, special_tokens: Collection[str], dialect: Dialect | None) -> None:
+        self._render = render
+        self._source = source
+        self._special_tokens = special_tokens
+        self._chosen_dialect = dialect
+
+    @cached_property
+    def no_tools(self) -> list[Json] | None:
+        """What to pass for no tools: some templates loop over them regardless."""
+        question = [_say("user", "Question0")]
+        return [] if not self._try(question, None) and self._try(question, []) else None
+
+    @cached_property
+    def lists_tools(self) -> bool:
+        return "Purpose0" in self._try([_say("user", "Question0")], TOOLS)
+
+    @cached_property
+    def system(self) -> bool:
+        return "Rule0" in self._try([_say("system", "Rule0"), _say("user", "Question0")], self.no_tools)
+
+    @cached_property
+    def late_system(self) -> bool:
+        turns = [("system", "Rule0"), ("user", "Question0"), ("assistant", "Answer0"), ("system", "Rule1")]
+        text = self._try([*(_say(*turn) for turn in turns), _say("user", "Question1")], self.no_tools)
+        return "Rule0" in text and "Rule1" in text
+
+    @cached_property
+    def system_before_result(self) -> bool:
+        """False where the system prompt is written only into a user message that comes last."""
+        return not self.results or "Rule0" in self._exchange(CALLS[:1], self.arguments, _say("system", "Rule0"))
+
+    @cached_property
+    def arguments(self) -> Literal["object", "string"] | None:
+        """The form in which the template takes a call's arguments. None if it writes no calls."""
+        forms: tuple[Literal["object", "string"], ...] = ("object", "string")
+        return next((form for form in forms if "Value0" in self._exchange(CALLS[:1], form, results=False)), None)
+
+    @cached_property
+    def parallel(self) -> bool:
+        text = self._exchange(CALLS, self.arguments, results=False)
+        return "Value0" in text and "Value1" in text
+
+    @cached_property
+    def results(self) -> bool:
+        return "Result0" in self._exchange(CALLS[:1], self.arguments)
+
+    @cached_property
+    def any_id(self) -> bool:
+        """False where ids must be nine letters or digits."""
+        return bool(self._exchange([CALLS[0] | {"id": "call_of-another_provider"}], self.arguments, results=False))
+
+    @cached_property
+    def reasoning_as_part(self) -> bool:
+        parts = [{"type": "thinking", "thinking": "Thought0"}, {"type": "text", "text": "Answer0"}]
+        text = self._turn(_say("assistant", parts))
+        return "Thought0" not in self._reasoned_turn and "Thought0" in text and "thinking" not in text
+
+    @cached_property
+    def dialect(self) -> Dialect:
+        if self._chosen_dialect:
+            return self._chosen_dialect
+        if self.arguments:
+            one, two = (self._turn(_calling(calls, self.arguments)) for calls in (CALLS[:1], CALLS))
+            plain = self._turn(_say("assistant", "Answer0"))
+            if found := detection.dialect_of_turns(plain, one, two if self.parallel else "", self._plain_reasoning):
+                return found
+        return detection.dialect_of_markers(self._source, self._special_tokens)
+
+    @cached_property
+    def reasoning(self) -> Reasoning | None:
+        """None if nothing suggests that the model reasons."""
+        return ANALYSIS if self.dialect is HARMONY else self._plain_reasoning
+
+    @cached_property
+    def _plain_reasoning(self) -> Reasoning | None:
+        return detection.reasoning_of(self._reasoned_turn, self._source, self._special_tokens)
+
+    @cached_property
+    def _reasoned_turn(self) -> str:
+        return self._turn(_say("assistant", "Answer0", reasoning_content="Thought0", thinking="Thought0"))
+
+    def _turn(self, answer: Json) -> str:
+        """All that follows the question."""
+        return self._try([_say("user", "Question0"), answer], self._tools, False).rpartition("Question0")[2]
+
+    def _exchange(self, calls: list[Json], form: str | None, *first: Json, results: bool = True) -> str:
+        history = [*first, _say("user", "Question0"), _calling(calls, form) if form else _say("assistant", "Answer0")]
+        if results:
+            history.append(_say("tool", "Result0", tool_call_id=calls[0]["id"], name=calls[0]["function"]["name"]))
+        return self._try(history, self._tools, results)
+
+    @property
+    def _tools(self) -> list[Json] | None:
+        return TOOLS if self.lists_tools else self.no_tools
+
+    def _try(self, messages: list[Json], tools: list[Json] | None, add_generation_prompt: bool = True) -> str:
+        try:
+            return self._render(plain_copy("probe", messages), plain_copy("probe", tools), add_generation_prompt)
+        except TemplateLimitError:
+            raise
+        except TemplateError:
+            return ""
+
+
+def _calling(calls: list[Json], form: str | None) -> Json:
+    return _say(
+        "assistant", "", tool_calls=[with_string_arguments(call) for call in calls] if form == "string" else calls
+    )
+
+
+def with_string_arguments(call: Json) -> Json:
+    return call | {"function": call["function"] | {"arguments": dumps(call["function"]["arguments"])}}
