@@ -61,6 +61,7 @@ class Runner(Protocol):
     context_length: int  # the most tokens in one sequence; one such sequence always fits when alone
     batch_size: int  # the most tokens in one step
     max_outputs: int  # the most rows of logits from one step
+    rewinds_anywhere: bool  # every layer keeps all its state, so every length is reachable without checkpoints
     fingerprint: str  # equal for two runners only if each can `restore` the other's snapshots
 
     def create(self, adapters: Mapping[str, float]) -> int:
@@ -74,7 +75,7 @@ class Runner(Protocol):
         """
 
     def checkpoint(self, sequence: int) -> None:
-        """Asks that `fork` and `trim` can later return to the present length. Free where all state is kept anyway."""
+        """Asks that `fork` and `trim` can later return to the present length. Only the latest few are kept."""
 
     def reachable(self, sequence: int, length: int) -> int:
         """The greatest length up to `length` that `fork` and `trim` can return to.

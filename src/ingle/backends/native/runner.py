@@ -1,0 +1,143 @@
+"""An active model: turns feeds into the tables of a step, and runs it."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ingle.backends.limits import check_step, check_tokens, plan_cache, require_memory
+from ingle.backends.native.sequences import Sequences, Stored
+from ingle.backends.protocol import Description, Feed, Settings
+from ingle.errors import ContextLengthError, InvalidRequestError, ModelFileError, UnsupportedModelError
+from ingle.jit.library import Kernel, Loaded, source_digest
+from ingle.jit.memory import Memory
+from ingle.jit.pool import SERVE, Pool
+from ingle.jit.program import Program
+from ingle.kernels import tables as t
+from ingle.kernels.graph import Rows
+from ingle.models.network import Network
+
+MEAN, FIRST, LAST = 1, 2, 3  # values of `pooling_type`
+
+
+class NativeRunner:
+    def __init__(
+        self, net: Network, about: Description, settings: Settings, code: Mapping[Kernel, Loaded], weights: Memory
+    ) -> None:
+        graph = net.graph
+        self._net, self._code, self._adapter_names = net, code, list(settings.adapters)
+        self.batch_size, self.max_outputs = graph.tokens.capacity, graph.logits.capacity
+        self.context_length, pool_tokens = plan_cache(settings, about)
+        for_one = Sequences.bytes_for_one(graph, self.context_length)
+        require_memory(for_one, f"a context of {self.context_length} tokens")
+        budget = settings.cache_bytes or pool_tokens * max(1, about.cache_bytes_per_token)
+        self._sequences = sequences = Sequences(graph, max(budget, for_one))
+        self.rewinds_anywhere = sequences.rewinds_anywhere
+        self.checkpoint, self.reachable, self.snapshot = sequences.checkpoint, sequences.reachable, sequences.snapshot
+        self.fork, self.trim, self.free = sequences.fork, sequences.trim, sequences.free
+
+        files = [tensors.file.fingerprint for tensors in (net.tensors, *(a.tensors for a in net.adapters))]
+        identity = files, self._adapter_names, graph.isa.name, source_digest(), net.context
+        self.fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()
+
+        self._memory = Memory(graph.work, beside=weights)
+        self._step = self._memory.array(graph.step, np.int64, t.STEP_HEADER + self.batch_size * t.FEED_FIELDS)
+        self._token_ids = self._memory.array(graph.token_ids, np.int64, self.batch_size)
+        self._hidden = self._view(net.hidden)
+        self._logits = self._view(net.logits) if net.logits else None
+        self._programs: dict[frozenset[int], Program] = {}
+        self._pool = Pool(code[SERVE], settings.threads, graph.scratch_bytes)
+
+    def _view(self, rows: Rows) -> NDArray[np.float32]:
+        return self._memory.array(rows.place, np.float32, rows.batch.capacity, rows.stride)[:, : rows.width]
+
+    def _scales(self, adapters: Mapping[str, float]) -> NDArray[np.float32]:
+        if unknown := adapters.keys() - set(self._adapter_names):
+            raise InvalidRequestError(f"no adapter named {min(unknown)!r} is loaded")
+        return np.array([adapters.get(name, 0.0) for name in self._adapter_names], np.float32)
+
+    def create(self, adapters: Mapping[str, float]) -> int:
+        return self._sequences.add(Stored(self._scales(adapters)))
+
+    def restore(self, snapshot: bytes, length: int, adapters: Mapping[str, float]) -> int:
+        if not 0 <= length <= self.context_length:
+            raise ModelFileError(f"a snapshot of {length} tokens does not fit in a context of {self.context_length}")
+        return self._sequences.restore(snapshot, length, self._scales(adapters))
+
+    def step(self, feeds: Sequence[Feed]) -> NDArray[np.float32]:
+        if self._logits is None:
+            raise UnsupportedModelError("this model is an encoder: it embeds, and cannot generate")
+        check_step(self, feeds, lambda sequence: self._sequences[sequence].length, self._net.vocab_size)
+        return self._logits[: self._run(feeds, logits=True)]
+
+    def _run(self, feeds: Sequence[Feed], logits: bool) -> int:
+        """Returns the number of output rows."""
+        table, token_ids, outputs, in_use = [len(feeds), logits], list[int](), 0, set[int]()
+        for feed, stored in zip(feeds, self._sequences.extend(feeds), strict=True):
+            (full, window, states), count, scales = stored.tables, len(feed.tokens), 0
+            if self._adapter_names:
+                scales = stored.adapters.ctypes.data
+                in_use.update(np.flatnonzero(stored.adapters).tolist())
+            position = stored.length - count
+            table += len(token_ids), count, position, feed.outputs, full, window, feed.draft, states, scales
+            token_ids.extend(feed.tokens)
+            outputs += feed.outputs
+        self._step[: len(table)], self._token_ids[: len(token_ids)] = table, token_ids
+        self._pool.run(self._program(frozenset(in_use)))
+        return outputs
+
+    def _program(self, adapters: frozenset[int]) -> Program:
+        if adapters not in self._programs:
+            idle = {i for adapter in self._net.adapters if adapter.index not in adapters for i in adapter.operations}
+            operations = [operation for i, operation in enumerate(self._net.graph.operations) if i not in idle]
+            self._programs[adapters] = Program(operations, self._code, self._memory)
+        return self._programs[adapters]
+
+    def embed(self, texts: Sequence[Sequence[int]]) -> NDArray[np.float32]:
+        net = self._net
+        pooling = net.metadata.integer(net.key("pooling_type"), 0) or (LAST if net.causal else MEAN)
+        if pooling not in (MEAN, FIRST, LAST):
+            raise UnsupportedModelError(f"the native backend lacks the pooling type {pooling}")
+        for text in texts:
+            check_tokens(text, 0, self.context_length, net.vocab_size)
+            if not net.causal and len(text) > self.batch_size:
+                raise ContextLengthError(f"{len(text)} tokens do not fit in this encoder's batch of {self.batch_size}")
+        result = np.zeros((len(texts), net.hidden.width), np.float32)
+        for group in _groups(texts, self.batch_size):
+            sequences = [self.create({}) for _ in group]
+            try:
+                hidden = self._hidden_states([texts[i] for i in group], sequences, only_last=pooling == LAST)
+            finally:
+                for sequence in sequences:
+                    self.free(sequence)
+            for index, rows in zip(group, hidden, strict=True):
+                result[index] = rows.mean(0, np.float64) if pooling == MEAN else rows[0 if pooling == FIRST else -1]
+        return result
+
+    def _hidden_states(
+        self, texts: Sequence[Sequence[int]], sequences: Sequence[int], only_last: bool
+    ) -> list[NDArray[np.float32]]:
+        """Of texts that fit in one step together, or of a single longer one."""
+        pieces = []
+        for start in range(0, len(texts[0]), self.batch_size):
+            chunks = [text[start : start + self.batch_size] for text in texts]
+            feeds = [Feed(s, c, 1 if only_last else len(c)) for s, c in zip(sequences, chunks, strict=True)]
+            pieces.append(self._hidden[: self._run(feeds, logits=False)].copy())
+        return np.split(np.concatenate(pieces), np.cumsum([feed.outputs for feed in feeds[:-1]], dtype=int))
+
+    def close(self) -> None:
+        self._pool.close()
+        vars(self).clear()  # the last references to the memory
+
+
+def _groups(texts: Sequence[Sequence[int]], limit: int) -> list[list[int]]:
+    groups: list[list[int]] = []
+    room = 0
+    for index, text in enumerate(texts):
+        if len(text) > room:
+            groups.append([])
+            room = limit
+        groups[-1].append(index)
+        room -= len(text)
+    return groups

@@ -1,0 +1,54 @@
+"""Threads that run programs. They spin while steps follow each other, and sleep otherwise."""
+
+import threading
+
+import numpy as np
+
+from ingle.jit.library import Kernel, Loaded
+from ingle.jit.memory import Block, round_up
+from ingle.jit.program import Program
+
+SERVE = Kernel("ingle.jit.dispatch", "serve")
+
+# Fields of the int64 block that the threads share. DONE has a cache line to itself, as nobody spins on it.
+NEXT, LIMIT, BASE, OPEN, RUNNING, DONE = 0, 1, 2, 3, 4, 16
+
+
+class Pool:
+    """The thread that calls `run` is one of the `threads`. Each has `scratch_bytes` of its own."""
+
+    def __init__(self, serve: Loaded, threads: int, scratch_bytes: int) -> None:
+        self._code, self._serve = serve, serve.function
+        self._threads = threads
+        stride = round_up(scratch_bytes + 1, 4096)
+        self._block = Block(4096 + threads * stride)
+        self._control = np.array([self._block.address], np.int64)
+        self._arguments: int = self._control.ctypes.data
+        self._scratch = [self._block.address + 4096 + thread * stride for thread in range(threads)]
+        self._closed = False
+        self._alarms = [threading.Lock() for _ in range(1, threads)]  # unlocked means "wake up"
+        self._helpers = [
+            threading.Thread(target=self._help, args=pair, name="ingle-worker", daemon=True)
+            for pair in zip(self._alarms, self._scratch[1:], strict=True)
+        ]
+        for helper in self._helpers:
+            helper.start()
+
+    def _help(self, alarm: threading.Lock, scratch: int) -> None:
+        while alarm.acquire() and not self._closed:
+            self._serve(self._arguments, 0, self._threads, scratch)
+
+    def _wake(self) -> None:
+        for alarm in self._alarms:
+            if alarm.locked():
+                alarm.release()
+
+    def run(self, program: Program) -> None:
+        self._wake()
+        self._serve(self._arguments, program.address, self._threads, self._scratch[0])
+
+    def close(self) -> None:
+        self._closed = True
+        self._wake()
+        for helper in self._helpers:
+            helper.join()

@@ -1,0 +1,160 @@
+"""Rows of input times a packed matrix, for every format.
+
+A few rows unpack the weights in registers, and are bound by memory. Many rows widen each chunk of a panel once, into
+the first-level cache, and are bound by the dot instruction. Both add the same terms in the same order.
+"""
+
+from ingle.jit.native import dot_bytes, fma, scale_integers
+from ingle.jit.tiles import ROUNDER_BITS, address_of, as_f32, as_i32, full, load, prefetch, spread, store
+from ingle.jit.tracing import F32, I64, Bytes, Function, Tile, compiled, traced
+from ingle.jit.values import ISA, PANEL, VECTORS
+from ingle.kernels.code.blocks import QUADS, Packed, Widened, widener
+from ingle.kernels.code.loops import in_tiles
+from ingle.kernels.layout import (
+    CHUNK,
+    INPUT_ROUNDER,
+    INPUT_SCALE,
+    INPUT_TERMS,
+    QUANTIZED_STRIP_BYTES,
+    ROW_BLOCK,
+    STRIP,
+    Layout,
+    layout_of,
+)
+from ingle.kernels.tables import (
+    BATCH_HEADER,
+    BATCH_ROWS,
+    SEGMENT_FIELDS,
+    SEGMENT_MATRIX,
+    SEGMENT_ROWS,
+    SEGMENT_START,
+)
+
+LOOK_AHEAD = 4096  # bytes
+
+
+def _add_strip(total: Tile, weights: Packed | Widened, strip: int, x: Bytes) -> Tile:
+    kind, quads = weights.format, weights.format.group // 4
+
+    def inputs(place: Tile) -> Tile:
+        return spread(place, len(total.cells), weights.layout.input_row_bytes // 4)
+
+    for part in range(QUADS // quads):
+        group, term = strip * QUADS // quads + part, x + INPUT_TERMS + 4 * part
+        steps = ((weights.codes(group * quads + q), inputs(as_i32(x) + (part * quads + q))) for q in range(quads))
+        start = inputs(as_i32(term)) if kind.bias is None else full(ROUNDER_BITS)
+        dots = dot_bytes(start, steps, quads, kind.top)
+        dots = scale_integers(dots, inputs(as_f32(x + INPUT_SCALE)), inputs(as_f32(x + INPUT_ROUNDER)))
+        total = fma(dots, weights.scale(group), total)
+        if kind.bias is not None:
+            total = fma(inputs(as_f32(term)), weights.bias(group), total)
+    return total
+
+
+def _packed_tile(layout: Layout, rows: int) -> Function:
+    kind, block_bytes, row_bytes = layout.format, layout.size * PANEL, layout.input_row_bytes
+    strips, input_bytes = kind.block // STRIP, row_bytes * kind.block // CHUNK
+
+    @traced
+    def add_block(total: Tile, block: Bytes, x: Bytes) -> Tile:
+        packed = Packed(layout, block)
+        if not kind.quantized:
+            prefetch(block + LOOK_AHEAD, block_bytes)
+            for column in range(kind.block):
+                total = fma(packed.floats(column), spread(as_f32(x) + column, rows, CHUNK), total)
+        for strip in range(strips):
+            start, end = (block_bytes * s // strips // 64 * 64 for s in (strip, strip + 1))
+            prefetch(block + (LOOK_AHEAD + start), end - start)
+            total = _add_strip(total, packed, strip, x + strip * QUANTIZED_STRIP_BYTES)
+        return total
+
+    @compiled
+    def tile(row: int, weights: Bytes, blocks: int, x: Bytes, sums: F32) -> None:
+        total = load(sums + row * PANEL, VECTORS, rows, PANEL)
+        for block in range(blocks):
+            total = add_block(total, weights + block * block_bytes, x + (row * row_bytes + block * input_bytes))
+        store(sums + row * PANEL, total, PANEL)
+
+    return tile
+
+
+def _chunk_product(layout: Layout) -> Function:
+    """sums[rows, PANEL] += x[rows, a chunk] @ weights[PANEL, a chunk].T"""
+    heights = (3, 2, 1) if layout.format.quantized else (ISA.tile_rows, 2, 1)
+    packed = in_tiles(heights, lambda rows: _packed_tile(layout, rows))
+
+    @compiled
+    def directly(weights: Bytes, blocks: int, x: Bytes, rows: int, sums: F32, spare: Bytes) -> None:
+        packed(0, rows, (weights, blocks, x, sums))
+
+    if not layout.format.quantized:
+        return directly
+
+    height, row_bytes, block_bytes = ISA.quantized_rows, layout.input_row_bytes, layout.size * PANEL
+    widen, strips, strip_bytes = widener(layout), layout.format.block // STRIP, Widened(layout, None).size
+
+    @traced
+    def add_widened(total: Tile, strip: Bytes, x: Bytes) -> Tile:
+        return _add_strip(total, Widened(layout, strip), 0, x)
+
+    @compiled
+    def product(weights: Bytes, blocks: int, x: Bytes, rows: int, sums: F32, spare: Bytes) -> None:
+        tiles = rows // height if rows >= 6 else 0
+        if tiles:
+            for block in range(blocks):
+                widen(spare + block * strips * strip_bytes, weights + block * block_bytes)
+            # The next chunk is fetched at an even pace while this one is in use.
+            ahead, lines = weights + blocks * block_bytes, block_bytes // (64 * strips * tiles) + 1
+            for row in range(0, tiles * height, height):
+                total = load(sums + row * PANEL, VECTORS, height, PANEL)
+                for strip in range(blocks * strips):
+                    for _ in range(lines):
+                        prefetch(ahead)
+                        ahead += 64
+                    inputs = x + (row * row_bytes + strip * QUANTIZED_STRIP_BYTES)
+                    total = add_widened(total, spare + strip * strip_bytes, inputs)
+                store(sums + row * PANEL, total, PANEL)
+        packed(tiles * height, rows, (weights, blocks, x, sums))
+
+    return product
+
+
+@traced
+def _add_to(total: Tile, place: F32) -> Tile:
+    return total + load(place, VECTORS)
+
+
+def matmul(format_name: str) -> Function:
+    """Sets `out` to x @ weights.T + an optional bias, or adds that to it. A unit is one panel for one segment."""
+    layout = layout_of(format_name)
+    product, block_bytes, row_bytes = _chunk_product(layout), layout.size * PANEL, layout.input_row_bytes
+    chunk_blocks = CHUNK // layout.format.block
+
+    def kernel(
+        first: int, last: int, scratch: Bytes, weights: Bytes, panels: int, blocks: int, x: Bytes, batch: I64,
+        bias: F32, accumulate: int, out: F32, out_stride: int,
+    ) -> None:  # fmt: skip
+        sums, spare = as_f32(scratch), scratch + 4 * ROW_BLOCK * PANEL
+        for done in range(0, batch[BATCH_ROWS], ROW_BLOCK):
+            for unit in range(first, last):
+                segment = batch + (BATCH_HEADER + unit // panels * SEGMENT_FIELDS)
+                start, rows = segment[SEGMENT_START] + done, min(ROW_BLOCK, segment[SEGMENT_ROWS] - done)
+                if rows <= 0:
+                    continue
+                panel = segment[SEGMENT_MATRIX] * panels + unit % panels
+                initial = load(bias + panel * PANEL, VECTORS) if address_of(bias) else full(0.0, 1, VECTORS)
+                for row in range(rows):
+                    store(sums + row * PANEL, initial)
+                inputs = x + start * row_bytes
+                for block in range(0, blocks, chunk_blocks):
+                    chunk = weights + (panel * blocks + block) * block_bytes
+                    product(chunk, min(chunk_blocks, blocks - block), inputs, rows, sums, spare)
+                    inputs += batch[BATCH_ROWS] * row_bytes
+                for row in range(rows):
+                    total, offset = (
+                        load(sums + row * PANEL, VECTORS),
+                        (start + row) * out_stride + unit % panels * PANEL,
+                    )
+                    store(out + offset, _add_to(total, out + offset) if accumulate else total)
+
+    return kernel

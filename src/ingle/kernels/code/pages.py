@@ -1,0 +1,101 @@
+"""Writing keys and values into the cache, as 16-bit integers with a scale for each token and head.
+
+Integers multiply twice as fast as float32, and at these ranges are as precise as float16. Keys and queries are scaled
+to a fixed length, so by the Cauchy-Schwarz inequality no dot product of the two overflows 32 bits.
+
+Both are stored in strips a panel wide, in which a lane holds two adjacent terms of a sum: keys as
+[strip of tokens][pair of dimensions][token], and values as [strip of dimensions][pair of tokens][dimension].
+"""
+
+from ingle.jit.tiles import (
+    as_bytes,
+    as_f32,
+    as_i32,
+    as_i64,
+    as_u16,
+    from_bits,
+    full,
+    load,
+    magnitude_bits,
+    max_of,
+    maximum,
+    nearest,
+    sqrt,
+    store,
+    sum_of,
+)
+from ingle.jit.tracing import F32, I64, U16, Bytes, Function, Tile, compiled, traced
+from ingle.jit.values import LANES, PANEL
+from ingle.kernels.code.rows import add_squares
+from ingle.kernels.tables import BATCH_ROWS, FEED_FIELDS, PAGE, STEP_HEADER
+
+KEY_LENGTH = 32700.0
+VALUE_LIMIT = 8191.0
+VALUE_SCALES, KEYS = 4 * PAGE, 8 * PAGE  # byte offsets in a head's page; the keys' scales come first
+
+
+@traced
+def store_shorts(out: U16, x: F32, factor: float) -> None:
+    store(out, nearest(load(x) * factor))
+
+
+@traced
+def _scale_and_inverse(size: float, limit: float) -> tuple[Tile, Tile]:
+    scale = maximum(1e-20, size) / limit
+    return scale, 1.0 / scale
+
+
+@compiled
+def to_fixed_length(out: U16, x: F32, size: int) -> Tile:
+    """Returns the scale."""
+    squares = full(0.0)
+    for i in range(0, size, LANES):
+        squares = add_squares(squares, x + i)
+    scale, inverse = _scale_and_inverse(sqrt(sum_of(squares)), KEY_LENGTH)
+    for i in range(0, size, LANES):
+        store_shorts(out + i, x + i, inverse)
+    return scale
+
+
+@traced
+def _widest(so_far: Tile, x: F32) -> Tile:
+    return maximum(so_far, magnitude_bits(load(x)))
+
+
+@traced
+def _largest(bits: Tile) -> Tile:
+    return from_bits(max_of(bits))
+
+
+def remember() -> Function:
+    """A unit is one head of one row."""
+
+    def kernel(
+        first: int, last: int, scratch: Bytes, keys: F32, keys_stride: int, values: F32, values_stride: int,
+        key_size: int, value_size: int, batch: I64, step: I64, feeds: I64, positions: I64, pages_field: int,
+        offset: int, head_bytes: int,
+    ) -> None:  # fmt: skip
+        rows = batch[BATCH_ROWS]
+        for unit in range(first, last):
+            head, row = unit // rows, unit % rows
+            pages = as_i64(step[STEP_HEADER + feeds[row] * FEED_FIELDS + pages_field])
+            page, token = as_bytes(pages[positions[row] // PAGE] + offset + head * head_bytes), positions[row] % PAGE
+
+            as_f32(page)[token] = to_fixed_length(
+                as_u16(scratch), keys + (row * keys_stride + head * key_size), key_size
+            )
+            column = as_i32(page + KEYS) + (token // PANEL * key_size // 2 * PANEL + token % PANEL)
+            for pair in range(key_size // 2):
+                column[pair * PANEL] = as_i32(scratch)[pair]
+
+            value, widest = values + (row * values_stride + head * value_size), full(0)
+            for i in range(0, value_size, LANES):
+                widest = _widest(widest, value + i)
+            as_f32(page + VALUE_SCALES)[token], inverse = _scale_and_inverse(_largest(widest), VALUE_LIMIT)
+            for i in range(0, value_size, LANES):
+                store_shorts(as_u16(scratch) + i, value + i, inverse)
+            halves = as_u16(page + (KEYS + 2 * PAGE * key_size)) + (token // 2 * 2 * PANEL + token % 2)
+            for i in range(value_size):
+                halves[i // PANEL * PAGE * PANEL + i % PANEL * 2] = as_u16(scratch)[i]
+
+    return kernel
