@@ -6,6 +6,7 @@ from typing import cast
 from ingle.backends.protocol import API_VERSION, Description, Provider, Settings
 from ingle.errors import InvalidRequestError, UnsupportedModelError
 from ingle.gguf.reader import ModelFile
+from ingle.text.encoders import check_known
 from ingle.text.tokenizer import Tokenizer
 
 ENTRY_POINT_GROUP = "ingle.backends"
@@ -13,14 +14,17 @@ _BUILT_IN = {"native": "ingle.backends.native", "llama.cpp": "ingle.backends.lla
 
 
 def choose(name: str, file: ModelFile, settings: Settings) -> tuple[str, Provider, Description]:
-    """The named backend, or for "auto" the first built-in one that accepts the file with these settings."""
+    """The named backend, or for "auto" the first built-in one that can run and tokenize for the file."""
     if name != "auto":
         provider = find(name)
         return name, provider, provider.describe(file, settings)
     refusals = []
     for candidate in _BUILT_IN:
         try:
-            return choose(candidate, file, settings)
+            choice = choose(candidate, file, settings)
+            if not hasattr(choice[1], "plain_encoder"):
+                check_known(file.metadata)
+            return choice
         except UnsupportedModelError as refusal:
             refusals.append(str(refusal))
     raise UnsupportedModelError("; ".join(refusals))

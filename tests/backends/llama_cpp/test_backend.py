@@ -81,13 +81,11 @@ def test_a_full_cache_undoes_the_passes_of_other_adapters(tiny_model, tmp_path):
 
 def test_a_window_that_has_moved_on_is_not_reachable(tiny_model):
     with active(tiny_model("gemma2"), context_length=512, cache_bytes=512 * 512) as running:
-        sequence = running.create({})
-        running.step([Feed(sequence, TOKENS * 5, 0)])
-        for _ in range(3):  # these come round the pool, and take the cells that have left the window
-            other = running.create({})
-            running.step([Feed(other, [9] * 300, 0)])
-            running.free(other)
-        assert (running.reachable(sequence, 40), running.reachable(sequence, 200)) == (0, 200)
+        other, sequence = running.create({}), running.create({})
+        running.step([Feed(other, [9] * 300, 0), Feed(sequence, TOKENS * 5, 0)])
+        running.trim(other, 0)
+        running.step([Feed(other, [9] * 310, 0)])  # runs on into the cells that have left the window
+        assert [running.reachable(sequence, length) for length in (20, 40, 200)] == [0, 40, 200]
 
 
 def test_it_supplies_a_tokenizer_that_ours_lacks(tmp_path):

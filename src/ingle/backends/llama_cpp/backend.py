@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ingle.backends.limits import require_memory
 from ingle.backends.llama_cpp.library import BINDINGS_VERSION, bindings
 from ingle.backends.llama_cpp.runner import LlamaRunner
 from ingle.backends.llama_cpp.weights import Weights
@@ -21,44 +20,25 @@ _GPU_DEVICE_TYPES = (1, 2)  # of enum ggml_backend_dev_type: discrete and integr
 
 
 def describe(file: ModelFile, settings: Settings) -> Description:
-    llama = bindings()
-    if settings.device == "gpu" and not _has_gpu():
-        raise UnsupportedModelError(
-            "the installed llama.cpp finds no GPU that it can use. To build it for one, run "
-            'CMAKE_ARGS="-DGGML_CUDA=on" pip install --force-reinstall --no-cache-dir '
-            f"llama-cpp-python=={BINDINGS_VERSION} (or with -DGGML_METAL, -DGGML_HIP or -DGGML_VULKAN)"
-        )
-    architecture = file.metadata.string("general.architecture")
-    with closing(Weights(file.path, {}, no_alloc=True, load_mode=llama.LLAMA_LOAD_MODE_NONE)) as outline:
-        model = outline.pointer
-        encodes, decodes = llama.llama_model_has_encoder(model), llama.llama_model_has_decoder(model)
-        if llama.llama_model_is_diffusion(model) or (encodes and decodes):
-            raise UnsupportedModelError(f"{architecture!r} is an encoder-decoder or diffusion architecture")
-        return Description(
-            vocab_size=outline.vocab_size,
-            trained_context=llama.llama_model_n_ctx_train(model),
-            weight_bytes=llama.llama_model_size(model),
-            cache_bytes_per_token=_cache_bytes_per_token(file.metadata, architecture),
-            instruction_set=None,
-            generates=decodes and file.metadata.flag(f"{architecture}.attention.causal", True),
-        )
+    _check_device(settings)
+    with closing(Weights(file.path, {}, no_alloc=True, load_mode=bindings().LLAMA_LOAD_MODE_NONE)) as outline:
+        return _description(outline, file.metadata)
 
 
 def load(file: ModelFile, settings: Settings) -> "LlamaBackend":
-    return LlamaBackend(file, settings, describe(file, settings))
+    _check_device(settings)
+    return LlamaBackend(file, settings)
 
 
 class LlamaBackend:
     """Holds the weights in host memory. For a GPU that is a mapping of the file, which each activation uploads."""
 
-    def __init__(self, file: ModelFile, settings: Settings, description: Description) -> None:
+    def __init__(self, file: ModelFile, settings: Settings) -> None:
         llama = bindings()
-        self._path, self._settings, self._description = file.path, settings, description
+        self._path, self._settings = file.path, settings
         self._files = self._identify_files()
         architecture = file.metadata.string("general.architecture")
         self._pooling = file.metadata.integer(f"{architecture}.pooling_type", 0) or llama.LLAMA_POOLING_TYPE_LAST
-        if settings.device == "cpu" or settings.mlock:
-            require_memory(description.weight_bytes, "the weights")
         if settings.device == "cpu":
             # Read and not mapped, so that a file that later shrinks cannot crash the process.
             mode = llama.LLAMA_LOAD_MODE_MLOCK if settings.mlock else llama.LLAMA_LOAD_MODE_NONE
@@ -66,6 +46,7 @@ class LlamaBackend:
         else:
             mode = llama.LLAMA_LOAD_MODE_MMAP_MLOCK if settings.mlock else llama.LLAMA_LOAD_MODE_MMAP
             self._host = Weights(file.path, {}, load_mode=mode, use_extra_bufts=False)
+        self._description = _description(self._host, file.metadata)
 
     def activate(self) -> LlamaRunner:
         settings = self._settings
@@ -93,6 +74,15 @@ class LlamaBackend:
         return fingerprints
 
 
+def _check_device(settings: Settings) -> None:
+    if settings.device == "gpu" and not _has_gpu():
+        raise UnsupportedModelError(
+            "the installed llama.cpp finds no GPU that it can use. To build it for one, run "
+            'CMAKE_ARGS="-DGGML_CUDA=on" pip install --force-reinstall --no-cache-dir '
+            f"llama-cpp-python=={BINDINGS_VERSION} (or with -DGGML_METAL, -DGGML_HIP or -DGGML_VULKAN)"
+        )
+
+
 def _has_gpu() -> bool:
     llama = bindings()
     if not llama.llama_supports_rpc():
@@ -100,6 +90,21 @@ def _has_gpu() -> bool:
     # A build with remote devices claims to offload even when it has no device, so ask ggml itself.
     find = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("ggml_backend_dev_by_type", llama.llama_cpp._lib))
     return any(map(find, _GPU_DEVICE_TYPES))
+
+
+def _description(weights: Weights, metadata: Metadata) -> Description:
+    llama, model, architecture = bindings(), weights.pointer, metadata.string("general.architecture")
+    encodes, decodes = llama.llama_model_has_encoder(model), llama.llama_model_has_decoder(model)
+    if llama.llama_model_is_diffusion(model) or (encodes and decodes):
+        raise UnsupportedModelError(f"{architecture!r} is an encoder-decoder or diffusion architecture")
+    return Description(
+        vocab_size=weights.vocab_size,
+        trained_context=llama.llama_model_n_ctx_train(model),
+        weight_bytes=llama.llama_model_size(model),
+        cache_bytes_per_token=_cache_bytes_per_token(metadata, architecture),
+        instruction_set=None,
+        generates=decodes and metadata.flag(f"{architecture}.attention.causal", True),
+    )
 
 
 def _cache_bytes_per_token(metadata: Metadata, architecture: str) -> int:
