@@ -1,10 +1,11 @@
 """Text to token ids and back, from a GGUF file's header alone."""
 
-import operator
 import os
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Literal, Self
+
+import numpy as np
 
 from ingle.errors import InvalidRequestError, ModelFileError, UnsupportedModelError
 from ingle.gguf.header import read_metadata
@@ -102,9 +103,9 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds to a text. This may be part of a character."""
-        if isinstance(token_id, bool) or not hasattr(token_id, "__index__"):
+        if isinstance(token_id, bool) or not isinstance(token_id, (int, np.integer)):
             raise InvalidRequestError(f"a token id must be an integer, not {type(token_id).__name__}")
-        if not 0 <= (token := operator.index(token_id)) < self.vocab_size:
+        if not 0 <= (token := int(token_id)) < self.vocab_size:
             raise InvalidRequestError(f"the token id {token} is outside the vocabulary of {self.vocab_size} tokens")
         return self._vocabulary.token_bytes(token)
 

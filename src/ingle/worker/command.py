@@ -5,7 +5,9 @@ import logging
 import os
 import re
 from pathlib import Path
-from typing import get_args
+from typing import Annotated, get_args
+
+from cyclopts import Parameter
 
 from ingle.errors import InvalidRequestError, ModelFileError
 from ingle.gguf.header import MAX_HEADER_BYTES, open_file, read_header, reporting
@@ -13,18 +15,20 @@ from ingle.gguf.metadata import Metadata
 from ingle.text.tokenizer import Tokenizer
 from ingle.worker.protocol import MAX_CONTEXT, MAX_FRAME_BYTES, FrameTooLong, InsertSpecial, SpecialInput, Worker
 
+_WHOLE = Parameter(converter=lambda _, tokens: int(tokens[0].value))  # the usual converter rounds fractions
+
 
 def token_worker(
     *,
     model: Path,
-    bytes: int | None = None,
+    bytes: Annotated[int | None, _WHOLE] = None,
     sha256: str | None = None,
-    memory_bytes: int = MAX_HEADER_BYTES,
-    context: int | None = None,
-    reserved_output_tokens: int = 0,
+    memory_bytes: Annotated[int, _WHOLE] = MAX_HEADER_BYTES,
+    context: Annotated[int | None, _WHOLE] = None,
+    reserved_output_tokens: Annotated[int, _WHOLE] = 0,
     special_input: SpecialInput = "literal",
     insert_special: InsertSpecial = "none",
-    max_frame_bytes: int = MAX_FRAME_BYTES,
+    max_frame_bytes: Annotated[int, _WHOLE] = MAX_FRAME_BYTES,
 ) -> None:
     """Count and encode text for one model file, over JSON Lines on standard input and output.
 

@@ -12,7 +12,7 @@ from gguf import TokenType
 
 from ingle.errors import ModelFileError, UnsupportedModelError
 from ingle.gguf.checkpoint.documents import Keys, read_object, read_text, understanding
-from ingle.gguf.pretokenizers import PRE_TOKENIZERS
+from ingle.gguf.pretokenizers import PRE_TOKENIZERS, PreTokenizer
 
 Step = dict[str, Any]
 
@@ -79,7 +79,9 @@ def _pre_tokenizer_name(patterns: list[str], whole_words: bool) -> str:
         wanted = _cut(probe, patterns, regex.VERSION0)
     except (regex.error, TimeoutError) as error:
         raise UnsupportedModelError(f"the checkpoint's pre-tokenizer cannot be run: {error}") from error
-    first_names = {family: name for name, family in reversed(list(PRE_TOKENIZERS.items()))}
+    first_names: dict[PreTokenizer, str] = {}
+    for name, family in PRE_TOKENIZERS.items():
+        first_names.setdefault(family, name)
     for family in sorted(first_names, key=lambda family: family.whole_words != whole_words):
         if _cut(probe, family.patterns, regex.VERSION1) == wanted:
             return first_names[family]
