@@ -140,6 +140,12 @@ def test_the_c_example(program, run, real):
     assert re.search(r"Paris.*\n.*Rome", run(program(EXAMPLES / "c/chat.c"), real), re.DOTALL)
 
 
+def test_the_example_in_the_docs(program, run, smollm_path, tmp_path):
+    (source,) = re.findall(r"```c\n(.*?)```", (HERE.parents[1] / "docs/c-abi.md").read_text(), re.DOTALL)
+    (tmp_path / "first.c").write_text(source.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(smollm_path)))
+    assert json.loads(run(program(tmp_path / "first.c")))["usage"]["completion_tokens"] > 0
+
+
 def test_the_ruby_example(run, library, smollm_path):
     needs("ruby")
     answer = run(

@@ -10,10 +10,11 @@ import threading
 import warnings
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import ingle
-from ingle.capi.handles import Cancel, Handles, Model, Result
 from ingle.capi.encoding import encode_json, encode_text, read_object, read_text, refuse_rest, take, take_flag
+from ingle.capi.handles import Cancel, Handles, Model, Result
 from ingle.capi.status import ABI_VERSION, Failure, Status, describe
 from ingle.capi.streaming import generate
 
@@ -190,4 +191,8 @@ def _keep_python_quiet() -> None:
     """The interpreter is ours alone, and the standard streams are the host's: what Python would print is logged."""
     logging.lastResort = logging.NullHandler()  # the log is off until the host asks for it
     warnings.showwarning = lambda message, *_, **__: _logger.info("Python warned: %s", message)
-    sys.unraisablehook = threading.excepthook = lambda fault: _logger.error("uncaught: %r", fault.exc_value)
+    sys.unraisablehook = threading.excepthook = _log_uncaught
+
+
+def _log_uncaught(fault: Any) -> None:
+    _logger.error("uncaught in the background: %r", fault.exc_value)

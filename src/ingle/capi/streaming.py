@@ -5,8 +5,8 @@ from ctypes import CFUNCTYPE, c_char_p, c_int, c_size_t, c_uint32, c_void_p
 from typing import NamedTuple
 
 import ingle
-from ingle.capi.handles import Cancel
 from ingle.capi.encoding import encode_json, encode_text
+from ingle.capi.handles import Cancel
 from ingle.capi.status import Status, describe
 
 _KINDS = {"text": 0, "reasoning": 1, "tool_call": 2}  # enum ingle_event
