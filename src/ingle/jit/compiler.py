@@ -1,4 +1,4 @@
-"""The compiler's process: reads kernels' names on stdin, and writes their machine code on stdout, one line each.
+"""The compiler's process: takes kernels' names as arguments, and writes their machine code on stdout, one line each.
 
 A kernel is a function `(first, last, scratch, *parameters)` that does units `first` to `last` of an operation. Its
 machine code is `void kernel(int64 *arguments, int64 first, int64 last, uint8 *scratch)`.
@@ -75,6 +75,6 @@ def build(module_name: str, factory: str, settings: list[Any]) -> tuple[list[str
 
 
 if __name__ == "__main__":
-    for request in json.load(sys.stdin):
+    for request in map(json.loads, sys.argv[1:]):
         names, code = build(*request)
         print(json.dumps({"parameters": names, "code": code.hex()}))

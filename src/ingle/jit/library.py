@@ -108,9 +108,11 @@ def _compile(kernels: list[Kernel], isa: InstructionSet) -> dict[Kernel, bytes]:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     # Numba's own optimiser has nothing to gain before the traced code is linked in.
     environment |= {"INGLE_ISA": isa.name, "NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    command = [sys.executable, "-P", "-m", "ingle.jit.compiler"]
+    if sys.flags.ignore_environment:
+        environment.pop("PYTHONHOME", None)
+    command = [sys.executable, "-P", "-m", "ingle.jit.compiler", *map(json.dumps, kernels)]
     try:
-        done = subprocess.run(command, input=json.dumps(kernels).encode(), capture_output=True, env=environment)
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment)
     except OSError as error:
         raise UnsupportedModelError(f"Cannot start {sys.executable!r} to compile kernels: {error}") from error
     if done.returncode:

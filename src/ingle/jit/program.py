@@ -16,14 +16,14 @@ Argument: TypeAlias = int | float | Place | None
 
 
 class Operation(NamedTuple):
-    """Has `units` times the int64 at `count` units of work, which may run in any order, on any threads.
+    """Has `units` times the int64 at `repeats` units of work, which may run in any order, on any threads.
 
-    The count is read when the operation starts, so an earlier one may write it. None stands for 1.
+    That number is read when the operation starts, so an earlier one may write it. None stands for 1.
     """
 
     kernel: Kernel
     units: int
-    count: Place | None
+    repeats: Place | None
     arguments: Mapping[str, Argument]
 
 
@@ -39,10 +39,10 @@ class Program:
         self._keep = code, memory  # the table points into them
         self._one = np.ones(1, np.int64)
         table = []
-        for kernel, units, count, arguments in operations:
+        for kernel, units, repeats, arguments in operations:
             loaded = code[kernel]
             assert arguments.keys() == set(loaded.parameters), (kernel, arguments.keys() ^ set(loaded.parameters))
-            table += [loaded.address, units, encode(count) or self._one.ctypes.data, HEADER + len(arguments)]
+            table += [loaded.address, units, encode(repeats) or self._one.ctypes.data, HEADER + len(arguments)]
             table += [encode(arguments[name]) for name in loaded.parameters]
         self._table = np.array([*table, 0], np.int64)
         self.address: int = self._table.ctypes.data

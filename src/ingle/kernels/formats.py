@@ -1,75 +1,12 @@
-"""Each tensor type as data: which bits of a block in the file are which field, and how fields make a weight.
+"""Every tensor type that the native backend runs, as data (see `fields`)."""
 
-    weight = scale * (sub_scale - sub_zero) * (code - zero) + bias_sign * bias * sub_bias
-
-A field is an array of bit positions in the block, lowest first. `~position` is that bit inverted.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Bits: TypeAlias = NDArray[np.int64]
-
-
-@dataclass(frozen=True, eq=False)
-class Format:
-    codes: Bits  # [columns of a block, bits]
-    scale: Bits | None = None  # a float16, or with 8 bits the power of two 2**(n - 128). None: codes are floats
-    zero: int = 0
-    bias: Bits | None = None  # a float16. A format with a bias has no zero
-    bias_sign: float = 1.0
-    sub_scales: Bits | None = None  # [groups of 16 or 32 columns, bits]
-    sub_zero: int = 0
-    sub_biases: Bits | None = None
-    code_shift: int = 0  # the stored code is shifted left this far
-    table: tuple[int, ...] | None = None  # the code, 0 to 255, that each stored 4-bit one stands for
-    brain_float: bool = False
-    # For a type whose fields are not plain bits: turns [blocks, bytes] from the file into the blocks described here.
-    recode: Callable[[NDArray[np.uint8]], NDArray[np.uint8]] | None = None
-
-    @property
-    def block(self) -> int:
-        return len(self.codes)
-
-    @property
-    def quantized(self) -> bool:
-        return self.scale is not None
-
-    @property
-    def group(self) -> int:
-        """How many columns are summed as integers before they are scaled."""
-        return 32 if self.sub_scales is None else self.block // len(self.sub_scales)
-
-    @property
-    def top(self) -> int:
-        return max(self.table) if self.table else int(2 ** self.codes.shape[1] - 1) << self.code_shift
-
-
-def field(byte: Any, shift: Any, width: int) -> Bits:
-    return np.add.outer(8 * np.asarray(byte) + shift, np.arange(width))
-
-
-def half(byte: int) -> Bits:
-    return field(byte, 0, 16)
-
-
-def join(low: Bits, high: Bits) -> Bits:
-    return np.concatenate([low, high], axis=-1)
-
-
-def plus_128(signed_bytes: Bits) -> Bits:
-    return join(signed_bytes[..., :7], ~signed_bytes[..., 7:])
-
-
-def runs(byte: int, count: int, width: int, run: int) -> Bits:
-    """`count` fields that fill the low bits of `run` bytes, then the next bits of the same bytes, and so on."""
-    index, per_run = np.arange(count), run * 8 // width
-    return field(byte + index // per_run * run + index % run, index % per_run // run * width, width)
+from ingle.kernels.fields import Format, field, half, join, plus_128, runs
+from ingle.kernels.recoding import from_grid, ternary, with_fp8_scales
 
 
 def _six_bit_scales() -> dict[str, Any]:
@@ -86,7 +23,7 @@ def _six_bit_scales() -> dict[str, Any]:
 def formats() -> dict[str, Format]:
     non_linear = tuple(v + 128 for v in (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
     doubled_e2m1 = tuple(12 + sign * v for sign in (1, -1) for v in (0, 1, 2, 3, 4, 6, 8, 12))
-    sixteen = np.arange(16)
+    eight, sixteen = np.arange(8), np.arange(16)
     return {
         "F32": Format(field(4 * np.arange(4), 0, 32)),
         "F16": Format(field(2 * np.arange(4), 0, 16)),
@@ -134,4 +71,20 @@ def formats() -> dict[str, Format]:
         "Q1_0": Format(runs(2, 128, 1, 1), half(0), zero=1, code_shift=1),
         "Q2_0": Format(runs(2, 64, 2, 1), half(0), zero=1),
         "PQ2_0": Format(runs(2, 128, 2, 1), half(0), zero=1),
+        "TQ1_0": ternary(54, half(52), (32, 5), (16, 5), (4, 4)),
+        "PTQ1_0": ternary(28, half(26), (16, 5), (8, 5), (2, 4)),
+        "NVFP4": with_fp8_scales(doubled_e2m1),
+        "IQ1_S": from_grid("IQ1_S", half(0), field(34 + 2 * eight, 12, 3), 1 / 8, (1, 7, 9)),
+        "IQ1_M": from_grid(
+            "IQ1_M",
+            field(48 + 2 * np.arange(4), 12, 4).ravel(),
+            field(48 + sixteen // 4 * 2, sixteen % 4 * 3, 3),
+            1 / 8,
+            (1, 7, 9),
+        ),
+        "IQ2_XXS": from_grid("IQ2_XXS", half(0), field(9 + 8 * eight, 4, 4), 1 / 8, (8, 25, 43)),
+        "IQ2_XS": from_grid("IQ2_XS", half(0), runs(66, 16, 4, 1), 1 / 8, (8, 25, 43)),
+        "IQ2_S": from_grid("IQ2_S", half(0), runs(74, 16, 4, 1), 1 / 8, (8, 25, 43)),
+        "IQ3_XXS": from_grid("IQ3_XXS", half(0), field(69 + 4 * eight, 4, 4), 1 / 4, (4, 12, 20, 28, 36, 44, 52, 62)),
+        "IQ3_S": from_grid("IQ3_S", half(0), runs(106, 8, 4, 1), 1, (1, 3, 5, 7, 9, 11, 13, 15)),
     }

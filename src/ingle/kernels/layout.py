@@ -20,7 +20,8 @@ from functools import cache
 import numpy as np
 
 from ingle.jit.isa import InstructionSet
-from ingle.kernels.formats import Bits, formats, join
+from ingle.kernels.fields import Bits, join
+from ingle.kernels.formats import formats
 
 STRIP, CHUNK = 32, 256
 INPUT_SCALE, INPUT_ROUNDER, INPUT_TERMS, QUANTIZED_STRIP_BYTES = 32, 36, 40, 48

@@ -54,7 +54,7 @@ class Packed:
         if len(kind.scale) == 8:
             exponent = load(self.block, VECTORS)
             return from_bits(maximum((exponent - 1) << 23, minimum(exponent + 1, 2) << 21))  # two are subnormal
-        scale = from_half(self._short(0))
+        scale = from_half(self._short(0)) * float(kind.scale_factor)
         if kind.sub_scales is None:
             return scale
         return scale * to_float(self._sub(group * self.layout.sub_bits, kind.sub_scales.shape[1]) - kind.sub_zero)
