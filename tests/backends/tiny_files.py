@@ -26,7 +26,11 @@ MAMBA = {
 }
 MAMBA_NORMS = {"ssm_dt_norm.weight": (4,), "ssm_b_norm.weight": (16,), "ssm_c_norm.weight": (16,)}
 GEMMA_NORMS = {"post_attention_norm.weight": (WIDTH,), "post_ffw_norm.weight": (WIDTH,)}
+GPT2 = FEED_FORWARD | {"attn_qkv.weight": (3 * WIDTH, WIDTH), "attn_output.weight": (WIDTH, WIDTH)}
+GPT2 |= {"attn_norm.weight": (WIDTH,), "ffn_norm.weight": (WIDTH,)}
+GPT2 |= {name.replace("weight", "bias"): shape[:1] for name, shape in GPT2.items()}
 BLOCKS = {
+    "gpt2": [GPT2] * LAYERS,  # learned positions
     "llama": [ATTENTION | GATED] * LAYERS,
     "gemma2": [ATTENTION | GATED | GEMMA_NORMS] * LAYERS,  # a sliding window
     "mamba": [MAMBA] * LAYERS,  # recurrent
@@ -43,11 +47,10 @@ def write_model(path, architecture, pre_tokenizer="gpt-2", blocks=None):
     writer.add_feed_forward_length(HIDDEN)
     writer.add_head_count(0 if architecture == "mamba" else HEADS)
     writer.add_head_count_kv({"mamba": 0, "jamba": [0, HEADS]}.get(architecture, HEADS))
-    writer.add_layer_norm_rms_eps(1e-5)
+    (writer.add_layer_norm_eps if architecture == "gpt2" else writer.add_layer_norm_rms_eps)(1e-5)
     if architecture == "gemma2":
         writer.add_sliding_window(WINDOW)
     if architecture == "eurobert":
-        writer.add_causal_attention(False)
         writer.add_pooling_type(gguf.PoolingType.MEAN)
     if architecture in ("mamba", "jamba"):
         writer.add_ssm_conv_kernel(4)
@@ -63,6 +66,8 @@ def write_model(path, architecture, pre_tokenizer="gpt-2", blocks=None):
     writer.add_eos_token_id(END)
     writer.add_add_bos_token(False)
     shapes = {"token_embd.weight": (len(TOKENS), WIDTH), "output_norm.weight": (WIDTH,)}
+    if architecture == "gpt2":
+        shapes |= {"position_embd.weight": (CONTEXT, WIDTH), "output_norm.bias": (WIDTH,)}
     for layer, block in enumerate(blocks or BLOCKS[architecture]):
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
     return _finish(writer, path, shapes)

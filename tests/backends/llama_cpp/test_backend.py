@@ -9,10 +9,10 @@ import pytest
 
 from ingle.backends import llama_cpp as provider
 from ingle.backends import registry
-from ingle.backends.llama_cpp import backend, runner, weights
+from ingle.backends.llama_cpp import backend, context, weights
 from ingle.backends.llama_cpp.library import bindings
 from ingle.backends.protocol import CacheFull, Feed, Settings
-from ingle.errors import ModelFileError, OutOfMemoryError, StateError, UnsupportedModelError
+from ingle.errors import InvalidRequestError, ModelFileError, OutOfMemoryError, StateError, UnsupportedModelError
 from ingle.gguf.reader import ModelFile
 from tests.backends import tiny_files
 
@@ -116,6 +116,13 @@ def test_refusals_are_typed_and_name_the_cause(tiny_model, tmp_path):
         warm(tiny_model("llama"), adapters={"a": tiny_files.write_adapter(tmp_path / "c.gguf", "mamba")})
 
 
+def test_a_context_past_the_learned_positions_is_refused(tiny_model):
+    with pytest.raises(InvalidRequestError, match="1024 positions"):
+        warm(tiny_model("gpt2"), context_length=1025)
+    with active(tiny_model("gpt2"), batch_size=10**9) as running:
+        assert np.isfinite(running.step([Feed(running.create({}), [7] * 1024, 1)])).all()
+
+
 def test_a_gpu_that_the_build_lacks_is_an_error(tiny_model):
     if bindings().llama_supports_gpu_offload():
         pytest.skip("this build can use a GPU")
@@ -150,14 +157,14 @@ def test_offloaded_weights_last_only_while_active(tmp_path, monkeypatch):
 
 
 def test_a_default_context_shrinks_to_fit_the_device(tiny_model, monkeypatch):
-    real = runner.Context
+    real = context.Context
 
-    def small_device(weights, settings, cells, batch_size):
+    def small_device(weights, settings, cells):
         if cells > 1500:
             raise OutOfMemoryError("no room")
-        return real(weights, settings, cells, batch_size)
+        return real(weights, settings, cells)
 
-    monkeypatch.setattr(runner, "Context", small_device)
+    monkeypatch.setattr(context, "Context", small_device)
     with active(tiny_model("llama")) as running:
         assert running.context_length == 1024
     with pytest.raises(OutOfMemoryError), active(tiny_model("llama"), context_length=2048):

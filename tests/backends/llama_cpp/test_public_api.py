@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ingle
+from tests.backends import tiny_files
 
 pytestmark = pytest.mark.llama_cpp
 
@@ -32,6 +33,16 @@ def test_the_real_model_chats_keeps_sessions_and_obeys_a_schema(smollm_path, tmp
         assert "Rome" in reply.text
         assert reply.usage.cached_tokens > 30
         assert isinstance(model.chat("Is water wet?", schema=Verdict, seed=1).parsed, Verdict)
+
+
+def test_both_backends_agree(tiny_model, tmp_path):
+    adapters = {"a": tiny_files.write_adapter(tmp_path / "adapter.gguf", "llama")}
+    results = []
+    for config in (CONFIG, {"backend": "native", "threads": 1}):
+        with ingle.load(tiny_model("llama"), adapters=adapters, **config) as model:
+            results.append((model.logits(range(200), lora={"a": 0.5}), model.embed(["hello", "a longer text"])))
+    for theirs, ours in zip(*results, strict=True):
+        assert (theirs - ours).std() < 0.02 * ours.std()
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "mamba", "jamba"])

@@ -12,7 +12,7 @@ from ingle.backends.llama_cpp.library import BINDINGS_VERSION, bindings
 from ingle.backends.llama_cpp.runner import LlamaRunner
 from ingle.backends.llama_cpp.weights import Weights
 from ingle.backends.protocol import Description, Settings
-from ingle.errors import ModelFileError, UnsupportedModelError
+from ingle.errors import InvalidRequestError, ModelFileError, UnsupportedModelError
 from ingle.gguf.metadata import Metadata
 from ingle.gguf.reader import ModelFile
 
@@ -20,13 +20,13 @@ _GPU_DEVICE_TYPES = (1, 2)  # of enum ggml_backend_dev_type: discrete and integr
 
 
 def describe(file: ModelFile, settings: Settings) -> Description:
-    _check_device(settings)
+    _check_settings(file, settings)
     with closing(Weights(file.path, {}, no_alloc=True, load_mode=bindings().LLAMA_LOAD_MODE_NONE)) as outline:
         return _description(outline, file.metadata)
 
 
 def load(file: ModelFile, settings: Settings) -> "LlamaBackend":
-    _check_device(settings)
+    _check_settings(file, settings)
     return LlamaBackend(file, settings)
 
 
@@ -37,8 +37,6 @@ class LlamaBackend:
         llama = bindings()
         self._path, self._settings = file.path, settings
         self._files = self._identify_files()
-        architecture = file.metadata.string("general.architecture")
-        self._pooling = file.metadata.integer(f"{architecture}.pooling_type", 0) or llama.LLAMA_POOLING_TYPE_LAST
         if settings.device == "cpu":
             # Read and not mapped, so that a file that later shrinks cannot crash the process.
             mode = llama.LLAMA_LOAD_MODE_MLOCK if settings.mlock else llama.LLAMA_LOAD_MODE_NONE
@@ -54,7 +52,7 @@ class LlamaBackend:
         fingerprint = hashlib.sha256(repr(("llama.cpp", state_layout)).encode()).hexdigest()
         with ExitStack() as owned:
             weights = self._host if settings.device == "cpu" else owned.enter_context(closing(self._upload()))
-            return LlamaRunner(weights, settings, self._description, self._pooling, fingerprint, owned)
+            return LlamaRunner(weights, settings, self._description, fingerprint, owned)
 
     def close(self) -> None:
         self._host.close()
@@ -74,7 +72,12 @@ class LlamaBackend:
         return fingerprints
 
 
-def _check_device(settings: Settings) -> None:
+def _check_settings(file: ModelFile, settings: Settings) -> None:
+    positions = file.tensors.get("position_embd.weight")  # llama.cpp would read past the end of this table
+    if positions and (settings.context_length or 0) > positions.shape[0]:
+        raise InvalidRequestError(
+            f"context_length is {settings.context_length}, and this model has only {positions.shape[0]} positions"
+        )
     if settings.device == "gpu" and not _has_gpu():
         raise UnsupportedModelError(
             "the installed llama.cpp finds no GPU that it can use. To build it for one, run "
@@ -103,7 +106,7 @@ def _description(weights: Weights, metadata: Metadata) -> Description:
         weight_bytes=llama.llama_model_size(model),
         cache_bytes_per_token=_cache_bytes_per_token(metadata, architecture),
         instruction_set=None,
-        generates=decodes and metadata.flag(f"{architecture}.attention.causal", True),
+        generates=weights.probe().generates,
     )
 
 

@@ -6,27 +6,49 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from ingle.backends.limits import require_memory
 from ingle.backends.llama_cpp.batch import Batch, Span
-from ingle.backends.llama_cpp.library import bindings, complaints
+from ingle.backends.llama_cpp.library import bindings, complaints, logger
 from ingle.backends.llama_cpp.weights import Weights
-from ingle.backends.protocol import CacheFull, Settings
+from ingle.backends.protocol import CacheFull, Description, Settings
+from ingle.errors import OutOfMemoryError
 
 _SLOTS = 64
 _RECURRENT_SLOTS = 16  # each holds a whole recurrent state, allocated at once
 _MAX_OUTPUTS = 128
+_BATCH_SIZE = 512
+_DEFAULT_CELLS = 8192  # llama.cpp allocates its cache at once, so by default it gets this or one full context
+_LEAST_CELLS = 1024
+
+
+def open_context(weights: Weights, settings: Settings, description: Description, length: int, cells: int) -> "Context":
+    """Only an attempt tells what a GPU holds, so a size that the user left open is halved until it fits."""
+    cells = min(cells, _SLOTS * length if settings.cache_bytes else max(length, _DEFAULT_CELLS))
+    if settings.device == "cpu":
+        require_memory(cells * description.cache_bytes_per_token, f"a cache of {cells} tokens")
+    while True:
+        try:
+            return Context(weights, settings, cells)
+        except OutOfMemoryError:
+            cells //= 2
+            if settings.cache_bytes or cells < (settings.context_length or _LEAST_CELLS):
+                raise
+            logger.warning("the cache does not fit on the device; trying one of %d tokens", cells)
 
 
 class Context:
-    def __init__(self, weights: Weights, settings: Settings, cells: int, batch_size: int) -> None:
+    def __init__(self, weights: Weights, settings: Settings, cells: int) -> None:
         self._llama = llama = bindings()
         self._weights = weights
         model = weights.pointer
         self.recurrent: bool = llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model)
         self.slots = _RECURRENT_SLOTS if self.recurrent else _SLOTS
-        self.max_outputs = min(batch_size, _MAX_OUTPUTS)
+        self.cells = cells  # one for each token of any sequence, but shared by forks
+        self.batch_size = min(settings.batch_size or _BATCH_SIZE, cells)
+        self.max_outputs = min(self.batch_size, _MAX_OUTPUTS)
         self.window: int = llama.llama_model_n_swa(model)
         # llama.cpp sizes its buffers with a trial step that has a token and an output for every slot.
-        capacity = max(batch_size, self.slots)
+        capacity = max(self.batch_size, self.slots)
         self._pointer = weights.new_context(
             settings,
             n_ctx=max(cells, capacity),

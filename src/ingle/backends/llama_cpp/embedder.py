@@ -19,15 +19,13 @@ _SIZE_STEP = 512  # tokens
 class Embedder:
     """llama.cpp pools within one pass, so the context grows until a pass holds the longest text so far."""
 
-    def __init__(self, weights: Weights, settings: Settings, pooling: int) -> None:
-        self._llama, self._weights, self._settings, self._pooling = bindings(), weights, settings, pooling
+    def __init__(self, weights: Weights, settings: Settings) -> None:
+        self._llama, self._weights, self._settings = bindings(), weights, settings
         self._context: Any = None
         self._batch = Batch(0)
 
     def embed(self, texts: Sequence[Sequence[int]]) -> NDArray[np.float32]:
         llama = self._llama
-        if self._pooling == llama.LLAMA_POOLING_TYPE_RANK:
-            raise UnsupportedModelError("this model ranks texts and gives no embeddings")
         rows = np.empty((len(texts), llama.llama_model_n_embd_out(self._weights.pointer)), np.float32)
         self._reserve(max(map(len, texts), default=0))
         for group in self._groups(texts):
@@ -45,6 +43,9 @@ class Embedder:
 
     def _reserve(self, tokens: int) -> None:
         if tokens > self._batch.capacity:
+            pooling = self._weights.probe().pooling
+            if pooling == self._llama.LLAMA_POOLING_TYPE_RANK:
+                raise UnsupportedModelError("this model ranks texts and gives no embeddings")
             self.close()
             size = -(-tokens // _SIZE_STEP) * _SIZE_STEP
             self._context = self._weights.new_context(
@@ -54,7 +55,7 @@ class Embedder:
                 n_ubatch=size,
                 n_seq_max=_TEXTS_PER_PASS,
                 embeddings=True,
-                pooling_type=self._pooling,
+                pooling_type=pooling,
             )
             self._batch = Batch(size)
 

@@ -12,8 +12,9 @@ from ingle.errors import UnsupportedModelError
 # The bindings mirror C structures that change between releases, so no other release is safe to call.
 BINDINGS_VERSION = "0.3.38"
 
+logger = logging.getLogger("ingle.llama_cpp")
+
 _WARNING, _ERROR = 3, 4  # of enum ggml_log_level
-_logger = logging.getLogger("ingle.llama_cpp")
 _complaints: ContextVar[list[str] | None] = ContextVar("complaints", default=None)
 
 
@@ -56,6 +57,6 @@ def _log(level: int, text: bytes, _: object) -> None:
     collected = _complaints.get()
     if level in (_WARNING, _ERROR) and collected is not None:
         collected.append(line)
-        _logger.info("%s", line)  # if it matters, the caller raises an error that repeats it
+        logger.info("%s", line)  # if it matters, the caller raises an error that repeats it
     elif line.strip("."):  # loading reports its progress in dots
-        _logger.log({_WARNING: logging.WARNING, _ERROR: logging.ERROR}.get(level, logging.DEBUG), "%s", line)
+        logger.log({_WARNING: logging.WARNING, _ERROR: logging.ERROR}.get(level, logging.DEBUG), "%s", line)

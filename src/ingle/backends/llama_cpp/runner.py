@@ -1,6 +1,5 @@
 """The active model: the Runner protocol's sequences, kept in the slots of a llama.cpp context."""
 
-import logging
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
@@ -12,22 +11,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ingle.backends.limits import check_step, check_tokens, plan_cache, require_memory
+from ingle.backends.limits import check_step, check_tokens, plan_cache
 from ingle.backends.llama_cpp.batch import Span
-from ingle.backends.llama_cpp.context import Context
+from ingle.backends.llama_cpp.context import open_context
 from ingle.backends.llama_cpp.embedder import Embedder
 from ingle.backends.llama_cpp.weights import Weights
 from ingle.backends.protocol import CacheFull, Description, Feed, Settings
-from ingle.errors import InvalidRequestError, ModelFileError, OutOfMemoryError, StateError
+from ingle.errors import InvalidRequestError, ModelFileError, StateError
 
-_BATCH_SIZE = 512
-_DEFAULT_CELLS = 8192  # llama.cpp allocates its cache at once, so by default it gets this or one full context
-_MOST_CONTEXTS = 64  # however large cache_bytes is
-_LEAST_CELLS = 1024
 _CHECKPOINTS = 4  # for each sequence
 _SEAL = struct.Struct("<QI")  # a snapshot's length in tokens and its checksum: llama.cpp trusts the bytes after them
-
-_logger = logging.getLogger("ingle.llama_cpp")
 
 
 class _Mark(NamedTuple):
@@ -54,31 +47,23 @@ class LlamaRunner:
     """Takes over what `owned` holds, and closes it last."""
 
     def __init__(
-        self,
-        weights: Weights,
-        settings: Settings,
-        description: Description,
-        pooling: int,
-        fingerprint: str,
-        owned: ExitStack,
+        self, weights: Weights, settings: Settings, description: Description, fingerprint: str, owned: ExitStack
     ) -> None:
         self.fingerprint = fingerprint
-        self._weights = weights
+        self._weights, self._generates = weights, description.generates
         self._sequences: dict[int, _Sequence] = {}
         self._ids = count()
-        self.context_length, cells = plan_cache(settings, description)
-        self.batch_size = self.max_outputs = min(settings.batch_size or _BATCH_SIZE, max(cells, _BATCH_SIZE))
-        self.rewinds_anywhere = True
-        self._free_slots: list[int] = []
-        if description.generates:
-            self._context = self._open_context(settings, description, cells)
-            owned.callback(self._context.close)
-            self.max_outputs = self._context.max_outputs
-            self.rewinds_anywhere = not (self._context.recurrent or self._context.window)
-            self._free_slots = list(range(self._context.slots))
-        self._generates = description.generates
-        self._embedder = Embedder(weights, settings, pooling)
+        self._embedder = Embedder(weights, settings)
         owned.callback(self._embedder.close)
+        self.context_length, cells = plan_cache(settings, description)
+        self.batch_size, self.max_outputs, self.rewinds_anywhere = self.context_length, 0, True
+        if self._generates:
+            self._context = context = open_context(weights, settings, description, self.context_length, cells)
+            owned.callback(context.close)
+            self.context_length = min(self.context_length, context.cells)
+            self.batch_size, self.max_outputs = context.batch_size, context.max_outputs
+            self.rewinds_anywhere = not (context.recurrent or context.window)
+            self._free_slots = list(range(context.slots))
         self._owned = owned.pop_all()
         self._closed = False
 
@@ -186,24 +171,6 @@ class LlamaRunner:
         self._closed = True
         self._sequences.clear()
         self._owned.close()
-
-    def _open_context(self, settings: Settings, description: Description, cells: int) -> Context:
-        """Only an attempt tells what a GPU holds, so a size that the user left open is halved until it fits."""
-        cells = min(
-            cells,
-            _MOST_CONTEXTS * self.context_length if settings.cache_bytes else max(self.context_length, _DEFAULT_CELLS),
-        )
-        if settings.device == "cpu":
-            require_memory(cells * description.cache_bytes_per_token, f"a cache of {cells} tokens")
-        while True:
-            try:
-                return Context(self._weights, settings, cells, self.batch_size)
-            except OutOfMemoryError:
-                cells //= 2
-                if settings.cache_bytes or cells < (settings.context_length or _LEAST_CELLS):
-                    raise
-                self.context_length = min(self.context_length, cells)
-                _logger.warning("the cache does not fit on the device; trying one of %d tokens", cells)
 
     def _get(self, sequence: int) -> _Sequence:
         if sequence not in self._sequences:

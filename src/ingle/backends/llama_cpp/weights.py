@@ -5,11 +5,16 @@ import os
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ingle.backends.llama_cpp.library import bindings, complaints
 from ingle.backends.protocol import Settings
 from ingle.errors import Error, ModelFileError, OutOfMemoryError, UnsupportedModelError
+
+
+class Nature(NamedTuple):
+    generates: bool
+    pooling: int
 
 
 class Weights:
@@ -55,6 +60,16 @@ class Weights:
         if not context:
             raise _failure(f"llama.cpp cannot make a context of {parameters.n_ctx} tokens", reasons)
         return context
+
+    def probe(self) -> Nature:
+        """Many architectures fix these in code and not in the file, and only a context reveals them."""
+        llama = self._llama
+        context = self.new_context(Settings(threads=1), n_ctx=1, n_batch=1, n_ubatch=1)
+        generates = bool(llama.llama_get_memory(context) and llama.llama_get_causal_attn(context))
+        usual = llama.LLAMA_POOLING_TYPE_LAST if generates else llama.LLAMA_POOLING_TYPE_MEAN
+        nature = Nature(generates, llama.llama_pooling_type(context) or usual)
+        llama.llama_free(context)
+        return nature
 
     def close(self) -> None:
         self._free()
