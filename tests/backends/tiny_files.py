@@ -1,11 +1,10 @@
 """Small random-weight files. Apart from `llama`, they are of architectures that only llama.cpp runs."""
 
-import gguf
 import numpy as np
 
+from tests.gguf.files import BYTE_TOKENS, write_gguf
+
 WIDTH, HIDDEN, HEADS, LAYERS, CONTEXT, WINDOW = 64, 128, 2, 2, 1024, 16
-PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-BYTE_TOKENS = [chr(byte) for byte in PRINTABLE] + [chr(256 + index) for index in range(256 - len(PRINTABLE))]
 TOKENS = [*BYTE_TOKENS, "he", "ll", "12", "<tool_call>", "<|end|>"]
 MARKER, END = len(TOKENS) - 2, len(TOKENS) - 1
 
@@ -38,64 +37,58 @@ BLOCKS = {
     "eurobert": [ATTENTION | GATED] * LAYERS,  # an encoder
 }
 
+SSM = {"ssm.conv_kernel": 4, "ssm.inner_size": HIDDEN, "ssm.state_size": 16, "ssm.time_step_rank": 4}
+COMMON = {
+    "block_count": LAYERS,
+    "context_length": CONTEXT,
+    "embedding_length": WIDTH,
+    "feed_forward_length": HIDDEN,
+    "attention.head_count": HEADS,
+    "attention.layer_norm_rms_epsilon": 1e-5,
+}
+PARTICULAR = {
+    "gpt2": {"attention.layer_norm_epsilon": 1e-5},
+    "gemma2": {"attention.sliding_window": WINDOW},
+    "mamba": SSM | {"attention.head_count": 0},
+    "jamba": SSM | {"attention.head_count_kv": [0, HEADS]},
+    "eurobert": {"pooling_type": 1},
+}
+VOCABULARY = {
+    "model": "gpt2",
+    "tokens": TOKENS,
+    "token_type": [1] * MARKER + [4, 3],  # normal, user-defined, control
+    "merges": ["h e", "l l", "1 2"],
+    "bos_token_id": END,
+    "eos_token_id": END,
+    "add_bos_token": False,
+}
+
 
 def write_model(path, architecture, pre_tokenizer="gpt-2", blocks=None):
-    writer = gguf.GGUFWriter(path, architecture)
-    writer.add_block_count(LAYERS)
-    writer.add_context_length(CONTEXT)
-    writer.add_embedding_length(WIDTH)
-    writer.add_feed_forward_length(HIDDEN)
-    writer.add_head_count(0 if architecture == "mamba" else HEADS)
-    writer.add_head_count_kv({"mamba": 0, "jamba": [0, HEADS]}.get(architecture, HEADS))
-    (writer.add_layer_norm_eps if architecture == "gpt2" else writer.add_layer_norm_rms_eps)(1e-5)
-    if architecture == "gemma2":
-        writer.add_sliding_window(WINDOW)
-    if architecture == "eurobert":
-        writer.add_pooling_type(gguf.PoolingType.MEAN)
-    if architecture in ("mamba", "jamba"):
-        writer.add_ssm_conv_kernel(4)
-        writer.add_ssm_inner_size(HIDDEN)
-        writer.add_ssm_state_size(16)
-        writer.add_ssm_time_step_rank(4)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(pre_tokenizer)
-    writer.add_token_list(TOKENS)
-    writer.add_token_types([gguf.TokenType.NORMAL] * MARKER + [gguf.TokenType.USER_DEFINED, gguf.TokenType.CONTROL])
-    writer.add_token_merges(["h e", "l l", "1 2"])
-    writer.add_bos_token_id(END)
-    writer.add_eos_token_id(END)
-    writer.add_add_bos_token(False)
+    keys = {f"{architecture}.{key}": value for key, value in (COMMON | PARTICULAR.get(architecture, {})).items()}
+    keys |= {f"tokenizer.ggml.{key}": value for key, value in (VOCABULARY | {"pre": pre_tokenizer}).items()}
     shapes = {"token_embd.weight": (len(TOKENS), WIDTH), "output_norm.weight": (WIDTH,)}
     if architecture == "gpt2":
         shapes |= {"position_embd.weight": (CONTEXT, WIDTH), "output_norm.bias": (WIDTH,)}
     for layer, block in enumerate(blocks or BLOCKS[architecture]):
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
-    return _finish(writer, path, shapes)
+    return _write(path, architecture, keys, shapes)
 
 
 def write_adapter(path, architecture):
-    writer = gguf.GGUFWriter(path, architecture)
-    writer.add_type("adapter")
-    writer.add_string("adapter.type", "lora")
-    writer.add_float32("adapter.lora.alpha", 32.0)
+    keys = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 32.0}
     name, (rows, columns) = ("ssm_out", (WIDTH, HIDDEN)) if architecture == "mamba" else ("ffn_up", (HIDDEN, WIDTH))
     shapes = {f"blk.0.{name}.weight.lora_a": (32, columns), f"blk.0.{name}.weight.lora_b": (rows, 32)}
-    return _finish(writer, path, shapes)
+    return _write(path, architecture, keys, shapes)
 
 
-def _finish(writer, path, shapes):
+def _write(path, architecture, keys, shapes):
     random = np.random.default_rng(0)
-    for name, shape in shapes.items():
-        values = random.standard_normal(shape, np.float32)
-        if name.endswith("ssm_a"):
-            values = -0.05 * np.abs(values)  # a slow decay, so that a wrong state shows many tokens later
-        elif len(shape) == 1:
-            values = 1 + 0.1 * values
-        else:
-            values /= shape[-1] ** 0.5
-        writer.add_tensor(name, values)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+    tensors = {name: _weights(name, random.standard_normal(shape, np.float32)) for name, shape in shapes.items()}
+    return write_gguf(path, {"general.architecture": architecture} | keys, tensors)
+
+
+def _weights(name, noise):
+    if name.endswith("ssm_a"):
+        return -0.05 * np.abs(noise)  # a slow decay, so that a wrong state shows many tokens later
+    return 1 + 0.1 * noise if noise.ndim == 1 else noise / noise.shape[-1] ** 0.5

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import ingle
-from ingle.capi.build import build
+from ingle.capi.build import _compile_command, build
 from ingle.capi.library import Library
 from ingle.capi.status import ABI_VERSION, Status
 from ingle.storage import cache_dir
@@ -32,7 +32,10 @@ def needs(program):
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    needs("cc")
+    try:
+        _compile_command()
+    except ingle.Error as lack:
+        pytest.skip(str(lack))
     folder = tmp_path_factory.mktemp("capi") / "a folder"
     build(folder)
     return folder / "libingle.so"
@@ -154,7 +157,7 @@ def test_the_ruby_example(run, library, smollm_path):
     assert re.search(r"Paris.*\(\d+ tokens, \w+\)", answer, re.DOTALL)
 
 
-def test_what_the_build_lacks_is_named(tmp_path, monkeypatch):
+def test_what_the_build_lacks_is_named(library, tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "absent-compiler")
     with pytest.raises(ingle.Error, match="needs a C compiler"):
         build(tmp_path)

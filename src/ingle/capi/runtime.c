@@ -1,4 +1,4 @@
-/* Starts Python or joins it, and carries calls in and errors out. `ingle capi build` defines the INGLE_PYTHON_* macros. */
+/* Starts Python or joins it, and carries calls in and errors out. build.py defines the INGLE_PYTHON_* macros. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
@@ -9,6 +9,7 @@
 
 #include "runtime.h"
 
+#define SERIES Py_STRINGIFY(PY_MAJOR_VERSION) "." Py_STRINGIFY(PY_MINOR_VERSION)
 #define REBUILD "; run `ingle capi build` again"
 
 _Static_assert(sizeof(size_t) == sizeof(void *), "an output is stored alike whether it is a size or a pointer");
@@ -76,10 +77,11 @@ static void import_signal_harmlessly(void) {
 static void note_exit(void) { obstacle = "the host has shut down its Python interpreter"; }
 
 static const char *start_or_join(void) {
+    /* If the host has a Python of its own, every Py* name here is that one's. */
+    if (strncmp(Py_GetVersion(), SERIES ".", sizeof SERIES)) return "this process's Python is not " SERIES REBUILD;
     /* Extension modules look for libpython in the global scope, where a host's RTLD_LOCAL has not put it. */
     pin((void *)Py_IsInitialized, RTLD_GLOBAL);
     pthread_once(&key_made, make_key);
-    if (Py_Version >> 16 != PY_VERSION_HEX >> 16) return "this process has a Python that is not " PY_VERSION REBUILD;
     if (Py_IsInitialized()) return NULL;
 
     /* Python prints a page to stderr when it cannot find its library, so look first. */
