@@ -8,10 +8,11 @@ import huggingface_hub
 import numpy as np
 import pytest
 
-from ingle.errors import InvalidRequestError, ModelFileError
+from ingle.errors import InvalidRequestError, ModelFileError, UnsupportedModelError
 from ingle.gguf.naming import choose
 from ingle.gguf.reader import ModelFile
 from ingle.gguf.sources import resolve
+from ingle.text.tokenizer import Tokenizer
 from tests.gguf.files import write_checkpoint, write_gguf
 
 RESOLVE = "import sys; from ingle.gguf.sources import resolve; print(resolve(sys.argv[1]))"
@@ -174,6 +175,19 @@ def test_a_cached_checkpoint_repository_needs_no_hub_client(cache, hub, monkeypa
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     code = f"{RESOLVE}; print(sorted({{'huggingface_hub', 'gguf', 'filelock'}} & set(sys.modules)))"
     assert python(code, "owner/repo:F16").communicate()[0].splitlines() == [str(path), "[]"]
+
+
+def test_an_unsupported_checkpoint_is_refused_before_its_weights_are_fetched(cache, hub):
+    remote, downloads = hub
+    write_checkpoint(remote, "mamba")
+    with pytest.raises(UnsupportedModelError, match="mamba"):
+        resolve("owner/repo")
+    assert not list(downloads.glob("*.safetensors"))
+
+
+def test_a_published_checkpoint_tokenizes_as_llama_cpp_does(smollm_path):
+    tokenizer = Tokenizer.load(smollm_path)
+    assert tokenizer.encode("<|im_start|>Hello world 123", True, "all") == [1, 19556, 905, 216, 33, 34, 35]
 
 
 def test_offline_and_not_cached(cache, monkeypatch):

@@ -12,6 +12,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from ingle.errors import ModelFileError
+from ingle.gguf.checkpoint.network import read_network
 from ingle.gguf.naming import is_checkpoint
 
 _CHECKPOINT_FILE = re.compile(r"[^/]*\.json|chat_template\.jinja|model[^/]*\.safetensors|\d+_Pooling/config\.json")
@@ -46,6 +47,8 @@ def download_checkpoint(repository: str, names: list[str], progress: bool) -> Pa
     wanted = list(filter(_CHECKPOINT_FILE.fullmatch, names))
     if not is_checkpoint(wanted):
         raise ModelFileError(f"{repository} holds neither a GGUF file nor a safetensors checkpoint with a config.json")
+    settings = [name for name in wanted if name.endswith(("config.json", "modules.json"))]
+    read_network(download(repository, settings, progress=False))  # refuses what cannot convert before the weights come
     return download(repository, wanted, progress)
 
 

@@ -22,7 +22,8 @@ _CJK_RUN = r"[[\u0800-\u9fa5\uac00-\ud7ff]--\s]+"
 
 
 def _gpt4(digits: str, letters: str = r"\p{L}", after_signs: str = r"[\r\n]*") -> str:
-    word = rf"{_CONTRACTION}|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+"
+    # The first choice repeats part of the third, to settle most words at once.
+    word = rf" [{letters}]+|{_CONTRACTION}|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+"
     return rf"{word}|{digits}| ?[^\s{letters}\p{{N}}]+{after_signs}|{_BLANKS}"
 
 
