@@ -1,11 +1,13 @@
 """`ingle batch`."""
 
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter, validators
-from tqdm import tqdm
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 
 from ingle import InvalidRequestError, UnsupportedModelError
 from ingle.batch.cluster import answer_on_ray
@@ -38,7 +40,7 @@ def batch(
     """
     if actors and not ray:
         raise InvalidRequestError("--actors needs --ray")
-    with config.open(model) as cold, tqdm(unit="row", disable=None, leave=False) as bar:
+    with config.open(model) as cold:
         if cold.info.problem:
             raise UnsupportedModelError(cold.info.problem)
         answerer: Answerer = partial(answer_here, cold, concurrency)
@@ -46,10 +48,15 @@ def batch(
             source = str(Path(model).absolute()) if Path(model).exists() else model
             answerer = partial(answer_on_ray, ray, actors, source, config.config(), concurrency)
 
-        def show_progress(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
-        summary = run_job(input, output, cold.path.name, answerer, show_progress)
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+            rows = bar.add_task("Rows", total=None)
+            summary = run_job(
+                input,
+                output,
+                cold.path.name,
+                answerer,
+                lambda done, total: bar.update(rows, completed=done, total=total),
+            )
     answered = summary.rows - summary.failed
     terminal.note(f"{output}: {answered} answered ({summary.resumed} by an earlier run), {summary.failed} failed.")

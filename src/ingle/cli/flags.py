@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -20,6 +20,14 @@ def _size(kind: type, tokens: Sequence[Token]) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
+def _whole(kind: type, tokens: Sequence[Token]) -> int:
+    """The parser's own conversion rounds a fraction without a word."""
+    if not re.fullmatch(r"[+-]?\d+", tokens[0].value):
+        raise ValueError("give a whole number")
+    return int(tokens[0].value)
+
+
+Whole = Annotated[int | None, Parameter(converter=_whole)]
 Size = Annotated[int | None, Parameter(converter=_size)]
 Switch = Annotated[bool, Parameter(negative=(), show_default=False)]
 Source = Annotated[str, Parameter(help="A GGUF file, a folder, or owner/repo[:QUANT] on the Hugging Face hub.")]
@@ -45,13 +53,13 @@ def _numbers(flag: str, form: str, items: Sequence[str]) -> dict[str, float]:
 @Parameter(name="*", group="Model")
 @dataclass(frozen=True, kw_only=True)
 class ModelFlags:
-    context_length: int | None = None
+    context_length: Whole = None
     "The most tokens in one conversation."
     cache_bytes: Size = None
     "Memory for the KV cache, such as 2GB."
-    threads: int | None = None
+    threads: Whole = None
     "By default, the physical cores that this process may use."
-    batch_size: int | None = None
+    batch_size: Whole = None
     "Tokens per step."
     prefix_cache: bool | None = None
     "Reuse the work on prompts that begin alike. On by default."
@@ -69,7 +77,7 @@ class ModelFlags:
     "auto, native, llama.cpp or an installed plug-in."
     device: Literal["cpu", "gpu"] | None = None
     "A GPU needs the llama.cpp backend."
-    gpu_layers: int | None = None
+    gpu_layers: Whole = None
     "Offload only this many layers."
     flash_attention: bool | None = None
     "For the llama.cpp backend."
@@ -93,13 +101,13 @@ class ModelFlags:
 @Parameter(name="*", group="Generation")
 @dataclass(frozen=True, kw_only=True)
 class OptionFlags:
-    max_tokens: int | None = None
+    max_tokens: Whole = None
     "By default, until the context ends."
-    min_tokens: int | None = None
+    min_tokens: Whole = None
     "Do not end before this many."
     temperature: float | None = None
     "0 is greedy."
-    top_k: int | None = None
+    top_k: Whole = None
     "Sample among this many tokens; 0 is all."
     top_p: float | None = None
     "Sample within this much probability."
@@ -107,7 +115,7 @@ class OptionFlags:
     "Leave out tokens below this share of the best one's probability."
     repeat_penalty: float | None = None
     "Above 1, discourages recent tokens."
-    repeat_last_n: int | None = None
+    repeat_last_n: Whole = None
     "How far back the repeat penalty looks."
     presence_penalty: float | None = None
     "Subtracted from tokens already generated."
@@ -115,7 +123,7 @@ class OptionFlags:
     "Subtracted once for each time a token was generated."
     logit_bias: list[str] | None = None
     "ID=BIAS. Repeatable."
-    seed: int | None = None
+    seed: Whole = None
     "Makes sampling repeatable."
     stop: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True, json_list=False)] = None
     "End at this text. Repeatable."
@@ -125,9 +133,9 @@ class OptionFlags:
     "Keep the stop text in the answer."
     ignore_eos: bool | None = None
     "Go on past the end of the turn."
-    logprobs: int | None = None
+    logprobs: Whole = None
     "Log probabilities, with this many alternatives. Needs --json."
-    n: Annotated[int | None, Parameter(name=("--n", "-n"))] = None
+    n: Annotated[Whole, Parameter(name=("--n", "-n"))] = None
     "How many answers. Needs --json."
     timeout: float | None = None
     "Seconds."
@@ -147,7 +155,7 @@ class OptionFlags:
     "Allow several calls in one turn."
     thinking: bool | None = None
     "Whether a reasoning model reasons first."
-    reasoning_budget: int | None = None
+    reasoning_budget: Whole = None
     "The most tokens of reasoning."
     options: Path | None = None
     "A JSON file of options, which other flags override."
@@ -156,7 +164,7 @@ class OptionFlags:
         changes = _given(self)
         if path := changes.pop("options", None):
             defaults = defaults.updated_from_json(files.read_text(path))
-        readers = {
+        readers: dict[str, Callable[[Any], Any]] = {
             "schema": files.read_json,
             "grammar": files.read_prose,
             "tools": lambda path: files.read_list(path, "tools"),

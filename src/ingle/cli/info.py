@@ -1,5 +1,7 @@
 """`ingle info`."""
 
+from rich.filesize import decimal
+
 from ingle.cli import terminal
 from ingle.cli.flags import NO_MODEL_FLAGS, ModelFlags, Source, Switch
 
@@ -16,7 +18,7 @@ def info(model: Source, /, *, json: Switch = False, config: ModelFlags = NO_MODE
         return terminal.say_json(facts.to_dict())
     rows = {
         "name": facts.name,
-        "file": f"{facts.path} ({_size(facts.file_bytes)})",
+        "file": f"{facts.path} ({decimal(facts.file_bytes)})",
         "architecture": facts.architecture,
         "parameters": f"{facts.parameters:,}",
         "tensors": ", ".join(f"{count} {kind}" for kind, count in facts.tensor_types.items()),
@@ -30,13 +32,8 @@ def info(model: Source, /, *, json: Switch = False, config: ModelFlags = NO_MODE
             "vocabulary": f"{facts.vocab_size:,} tokens",
             "context": f"{facts.context_length:,} tokens (trained for {facts.trained_context:,})",
             "runs here": f"yes{'' if facts.generates else ', for embeddings only'}: {engine}, {facts.threads} threads",
-            "weights": f"{_size(facts.weight_bytes)} in memory",
-            "KV cache": f"{_size(facts.cache_bytes_per_token)} a token, up to {_size(facts.cache_bytes)}",
-            "memory needed": f"{_size(facts.memory_bytes)} with one full context",
+            "weights": f"{decimal(facts.weight_bytes)} in memory",
+            "KV cache": f"{decimal(facts.cache_bytes_per_token)} a token, up to {decimal(facts.cache_bytes)}",
+            "memory needed": f"{decimal(facts.memory_bytes)} with one full context",
         }
     return terminal.say("\n".join(f"{label:<15}{' '.join(str(value).split())}" for label, value in rows.items()))
-
-
-def _size(count: int) -> str:
-    unit, scale = next(pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if count >= pair[1] or pair[0] == "kB")
-    return f"{count / scale:.1f} {unit}"

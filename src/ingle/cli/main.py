@@ -47,22 +47,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Every failure is one line on stderr. INGLE_LOG_LEVEL=debug adds the traceback."""
     try:
         with terminal.showing_logs():
-            return _run(arguments)
+            _run(arguments)
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:  # as in `ingle run ... | head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
-
-
-def _run(arguments: Sequence[str] | None) -> int:
-    try:
-        build_app()(arguments)
-        sys.stdout.flush()
-    except BrokenPipeError:
-        raise
     except Exception as error:
-        logging.getLogger("ingle.cli").debug("the command failed", exc_info=True)
         terminal.report(error)
         return _MISUSED if isinstance(error, CycloptsError) else _FAILED
     return 0
+
+
+def _run(arguments: Sequence[str] | None) -> None:
+    try:
+        build_app()(arguments)
+        sys.stdout.flush()
+    except Exception:
+        logging.getLogger("ingle.cli").debug("the command failed", exc_info=True)
+        raise

@@ -87,9 +87,11 @@ def showing_logs() -> Iterator[None]:
     logger, compiler = logging.getLogger("ingle"), logging.getLogger("ingle.jit")
     handler = _LogLines()
     logger.addHandler(handler)
-    if not os.environ.get("INGLE_LOG_LEVEL"):
-        compiler.setLevel(logging.INFO)
     try:
+        if os.environ.get("INGLE_LOG_LEVEL"):
+            ingle.configure_logging()
+        else:
+            compiler.setLevel(logging.INFO)
         yield
     finally:
         logger.removeHandler(handler)

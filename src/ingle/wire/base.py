@@ -118,6 +118,10 @@ class Generation(Request):
     @abstractmethod
     def writer(self, name: str) -> Writer: ...
 
+    def with_sampling(self, **options: Any) -> Json:
+        """The keywords for the model. None leaves an option at the model's default."""
+        return {name: value for name, value in options.items() if value is not None} | self.sampling
+
     def start(self, model: Model, cleanup: ExitStack) -> list[Stream]:
         """Blocks while the prompts are prepared. Leaving `cleanup` cancels whatever still runs."""
         return [cleanup.enter_context(stream) for stream in self.open_streams(model)]

@@ -25,7 +25,7 @@ BOOKKEEPING = (
 class SchemaHolder(Fields):
     HARMLESS = ("name", "description", "strict")  # a schema is always enforced
 
-    definition: Json | None = Field(None, alias="schema")
+    definition: Json | None = Field(default=None, alias="schema")
 
 
 class Format(SchemaHolder):
@@ -58,7 +58,7 @@ class _Choices(Generation):
 
     def options(self) -> Json:
         schema = self.response_format.schema_option()
-        return self.sampling | {"n": self.n, "max_tokens": self.max_tokens, "schema": schema}
+        return {"n": self.n, "max_tokens": self.max_tokens, "schema": schema}
 
 
 class ChatCompletion(_Choices):
@@ -66,9 +66,9 @@ class ChatCompletion(_Choices):
     NEUTRAL: ClassVar[Json] = {"modalities": ["text"], "verbosity": "medium", "cache_prompt": True, "functions": []}
 
     messages: list[Json] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0)
+    top_logprobs: int = Field(default=0, ge=0)
     tools: list[Json] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
@@ -92,7 +92,7 @@ class ChatCompletion(_Choices):
             "reasoning_budget": self.reasoning_budget,
             "template_args": template_args or None,
         }
-        yield model.stream_chat(self.messages, **options)
+        yield model.stream_chat(self.messages, **self.with_sampling(**options))
 
     def respond(self, replies: Sequence[Reply], name: str) -> Json:
         return replies[0].to_openai(name)
@@ -113,7 +113,7 @@ class Completion(_Choices):
         if len(self.prompt) * self.n > MAX_INPUTS:
             raise FieldError("n", f"prompts times n must be at most {MAX_INPUTS}")
         for prompt in self.prompt:
-            yield model.stream_complete(prompt, logprobs=self.logprobs, **self.options())
+            yield model.stream_complete(prompt, **self.with_sampling(logprobs=self.logprobs, **self.options()))
 
     def respond(self, replies: Sequence[Reply], name: str) -> Json:
         choices = [

@@ -20,7 +20,7 @@ class Embeddings(Request):
         if self.dimensions not in (None, rows.shape[1]):
             raise FieldError("dimensions", f"this model's embeddings have {rows.shape[1]}")
         vectors = rows.tolist() if self.encoding_format == "float" else [base64.b64encode(row).decode() for row in rows]
-        tokens = model.count_embedding_tokens(self.input)
+        tokens = sum(min(model.count_embedding_tokens([text]), model.context_length) for text in self.input)
         return {
             "object": "list",
             "model": name,

@@ -115,7 +115,7 @@ class Thinking(Fields):
     HARMLESS = ("display",)
 
     type: Literal["enabled", "adaptive", "disabled"] = "disabled"
-    budget_tokens: int | None = Field(None, ge=0)
+    budget_tokens: int | None = Field(default=None, ge=0)
 
 
 class OutputConfig(Fields):
@@ -173,7 +173,7 @@ class Messages(_Conversation, Generation):
     def open_streams(self, model: Model) -> Iterator[Stream]:
         if self.messages[-1].role == "assistant":
             raise FieldError("messages", "prefill (ending with an assistant message to be continued) is not supported")
-        options = {"max_tokens": self.max_tokens, "stop": self.stop_sequences} | self.options() | self.sampling
+        options = self.with_sampling(max_tokens=self.max_tokens, stop=self.stop_sequences, **self.options())
         yield model.stream_chat(self.chat_messages(), **options)
 
     def respond(self, replies: Sequence[Reply], name: str) -> Json:
@@ -186,7 +186,7 @@ class Messages(_Conversation, Generation):
 class _Events(BlockWriter):
     def __init__(self, name: str) -> None:
         super().__init__()
-        self._message = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": name}
+        self._message: Json = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": name}
 
     def begin(self, prompt_tokens: int) -> Iterator[Json]:
         usage = {"input_tokens": prompt_tokens, "output_tokens": 0}

@@ -99,14 +99,14 @@ class Response(Generation):
         BeforeValidator(lambda given: [{"role": "user", "content": given}] if isinstance(given, str) else given),
     ]
     instructions: str | None = None
-    max_output_tokens: int | None = Field(None, ge=1)
+    max_output_tokens: int | None = Field(default=None, ge=1)
     tools: list[Tool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Field(default_factory=Reasoning)
     text: Text = Field(default_factory=Text)
     include: list[str] = Field(default_factory=list)
-    top_logprobs: int = Field(0, ge=0)
+    top_logprobs: int = Field(default=0, ge=0)
 
     _tokenizer: Tokenizer  # counts the reasoning, which a reply's usage does not tell apart
 
@@ -116,8 +116,7 @@ class Response(Generation):
         if isinstance(choice, NamedChoice):
             choice = function_tool(choice.name, None, None, None)
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
-        yield model.stream_chat(
-            self._messages(),
+        options = self.with_sampling(
             max_tokens=self.max_output_tokens,
             tools=[function_tool(tool.name, tool.description, tool.parameters, tool.strict) for tool in self.tools],
             tool_choice=choice,
@@ -125,8 +124,8 @@ class Response(Generation):
             schema=self.text.format.schema_option(),
             logprobs=self.top_logprobs if wants_logprobs else None,
             **effort_options(self.reasoning.effort),
-            **self.sampling,
         )
+        yield model.stream_chat(self._messages(), **options)
 
     def respond(self, replies: Sequence[Reply], name: str) -> Json:
         return self.writer(name).whole(replies[0])

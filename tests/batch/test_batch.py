@@ -1,0 +1,114 @@
+import json
+import subprocess
+import time
+
+import pytest
+from openai.types.chat import ChatCompletion
+
+from ingle.batch.ledger import Ledger
+from ingle.batch.rows import read_rows
+from ingle.cli.main import main
+from tests.parrot import INGLE
+
+
+@pytest.fixture
+def batch(parrot_path):
+    return lambda source, output: main(["batch", str(parrot_path), str(source), str(output), "--backend", "parrot"])
+
+
+def results(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def answers(path):
+    bodies = (ChatCompletion.model_validate(row["response"]["body"]) for row in results(path))
+    return [body.choices[0].message.content for body in bodies]
+
+
+def test_requests_run_by_prefix_and_come_out_in_order(batch, write_requests):
+    texts = ["pear 2", "apple 1", "pear 1", "apple 2"]
+    source, output = write_requests(texts)
+    assert [row.custom_id for row in read_rows(source, "model")] == ["1", "3", "2", "0"]
+    assert batch(source, output) == 0
+    assert answers(output) == texts
+
+
+def test_each_bad_line_gives_an_error_row(batch, tmp_path, capsys):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_bytes(
+        b'{"custom_id":"a","url":"/v1/completions","body":{"prompt":"a","max_tokens":2}}\n'
+        b"\n"
+        b"{oops\n"
+        b'{"custom_id":"a","url":"/v1/completions","body":{"prompt":"a"}}\n'
+        b'{"custom_id":"b","url":"/v1/images","body":{}}\n'
+        b'{"custom_id":"c","url":"/v1/completions","body":{"prompt":"a","stream":true}}\n'
+        b'{"custom_id":"d","url":"/v1/completions","body":{"prompt":[999]}}\n'
+        b'{"custom_id":"e","url":"/v1/completions","body":{"prompt":"\xe9"}}\n'
+        b"[]\n"
+        b'{"custom_id":"f","url":"/v1/embeddings","body":{"input":"a"}}\n'
+        b'{"custom_id":"g","url":"/v1/responses","body":{"input":"a"}}'
+    )
+    assert batch(source, output) == 0
+    rows = results(output)
+    assert [row["error"] and row["error"]["line"] for row in rows] == [None, 3, 4, 5, 6, 7, 8, 9, None, None]
+    assert [row["custom_id"] for row in rows] == ["a", None, "a", "b", "c", "d", None, None, "f", "g"]
+    assert "already used on line 1" in rows[2]["error"]["message"]
+    assert "3 answered (0 by an earlier run), 7 failed" in capsys.readouterr().err
+
+    assert batch(source, output) == 0
+    assert results(output) == rows
+
+
+@pytest.mark.parametrize(("encoding", "line_end"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n \r\n"), ("utf-8", "\r")])
+def test_files_as_they_are_saved(batch, write_requests, encoding, line_end):
+    source, output = write_requests(["a_b", "c"])
+    source.write_bytes(source.read_text().replace("a_b", "é\u2028!").replace("\n", line_end).encode(encoding))
+    assert batch(source, output) == 0
+    assert answers(output) == ["é\u2028!", "c"]
+
+
+@pytest.mark.parametrize("kept_of_last_line", [0, 3, 100, -1])
+def test_a_cut_line_is_answered_again_and_whole_ones_are_kept(batch, write_requests, kept_of_last_line):
+    source, output = write_requests("abc")
+    batch(source, output)
+    first, second, third = output.read_bytes().splitlines(keepends=True)
+    output.write_bytes(third + second[:kept_of_last_line])
+    write_requests("abcd")
+    assert batch(source, output) == 0
+    assert answers(output) == list("abcd")
+    assert third in output.read_bytes()
+    assert first not in output.read_bytes()  # the new answer has a new id
+
+
+def test_a_file_that_is_not_this_jobs_output_is_left_alone(batch, write_requests, tmp_path, capsys):
+    source, output = write_requests("ab")
+    batch(source, output)
+    write_requests("xy")
+    (tmp_path / "notes").write_text("no line end")
+    for other in (output, source, tmp_path / "notes"):
+        before = other.read_bytes()
+        assert batch(source, other) == 1
+        assert "does not answer this input" in capsys.readouterr().err
+        assert other.read_bytes() == before
+
+
+def test_two_jobs_cannot_share_an_output(batch, write_requests, capsys):
+    source, output = write_requests("a")
+    with Ledger(output, []):
+        assert batch(source, output) == 1
+    assert "another process" in capsys.readouterr().err
+
+
+def test_a_killed_job_resumes(batch, parrot_path, write_requests):
+    texts = [f"{number} is a number that takes a while to say" for number in range(100)]
+    source, output = write_requests(texts)
+    command = [INGLE, "batch", parrot_path, source, output, "--backend", "parrot", "--concurrency", "1"]
+    with subprocess.Popen([*command, "--no-speculate"]) as job:
+        while job.poll() is None and not (output.exists() and output.read_bytes().count(b"\n") >= 3):
+            time.sleep(0.01)
+        job.kill()
+    before = output.read_bytes().split(b"\n")[:-1]
+    assert 3 <= len(before) < 100
+    assert batch(source, output) == 0
+    assert answers(output) == texts
+    assert set(before) < set(output.read_bytes().splitlines())

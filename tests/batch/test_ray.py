@@ -1,0 +1,85 @@
+"""Each test starts its own cluster on loopback, in a process of its own."""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from ingle.cli.main import main
+from tests.parrot import INGLE
+
+pytestmark = pytest.mark.ray
+
+SERVE_AND_ASK = """
+import socket, sys
+import openai
+from ingle.batch.cluster import local_cluster
+
+with local_cluster(cpus=2):
+    from ray import serve
+    from examples.ray_serve import build
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    serve.start(http_options={"host": "127.0.0.1", "port": port})
+    serve.run(build({"model": sys.argv[1]}))
+    chat = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none").chat.completions
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    request = {"model": "local", "messages": messages, "temperature": 0, "max_tokens": 16}
+    print(chat.create(**request).choices[0].message.content)
+    print("".join(chunk.choices[0].delta.content or "" for chunk in chat.create(stream=True, **request)))
+    serve.shutdown()
+"""
+
+
+def choices(path):
+    rows = map(json.loads, path.read_text().splitlines())
+    return [(row["custom_id"], row["response"]["body"]["choices"]) for row in rows]
+
+
+def descendants(job):
+    """The job's own processes, with their command lines."""
+    for process in psutil.Process(job.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            yield process, " ".join(process.cmdline())
+
+
+@pytest.mark.parametrize("kill_an_actor", [False, True])
+def test_two_actors_give_the_local_results(smollm_path, write_requests, tmp_path, kill_an_actor):
+    texts = [f"Tell me about the number {number}." for number in range(32)]
+    source, output = write_requests(texts, seed=7, temperature=1, max_tokens=12, logprobs=True)
+    assert main(["batch", str(smollm_path), str(source), str(tmp_path / "here.jsonl"), "--threads", "1"]) == 0
+
+    flags = ["--ray", "local", "--actors", "2", "--threads", "1", "--concurrency", "2"]
+    with subprocess.Popen([INGLE, "batch", smollm_path, source, output, *flags]) as job:
+        try:
+            while job.poll() is None and not (output.exists() and output.stat().st_size):
+                time.sleep(0.02)
+            processes = list(descendants(job))
+            actors = [process for process, command in processes if "MapBatches(Worker)" in command]
+            assert len(actors) == 2
+            if kill_an_actor:
+                actors[0].kill()
+                assert output.read_bytes().count(b"\n") < len(texts)
+
+            assert not any("dashboard.py" in command for _, command in processes)  # it asks for cloud metadata
+            raylet = next(process for process, command in processes if "raylet " in command)
+            assert {one.laddr.ip for one in raylet.net_connections()} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+            assert job.wait(600) == 0
+        finally:
+            job.terminate()
+    assert choices(output) == choices(tmp_path / "here.jsonl")
+
+
+def test_the_ray_serve_example(smollm_path):
+    command = [sys.executable, "-c", SERVE_AND_ASK, smollm_path]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True, timeout=600)
+    whole, streamed = done.stdout.splitlines()[-2:]
+    assert done.returncode == 0
+    assert "Paris" in whole
+    assert streamed == whole
