@@ -66,5 +66,7 @@ def known_names(kind: str, names: Iterable[object], known: Collection[str]) -> N
     for name in names:
         if name not in known:
             similar = difflib.get_close_matches(str(name)[:100], known, n=1)
-            hint = f"; did you mean {similar[0]!r}?" if similar else ""
+            hint = (
+                f"; did you mean {similar[0]!r}?" if similar else f"; the known ones are: {', '.join(known) or 'none'}"
+            )
             raise InvalidRequestError(f"unknown {kind} {reprlib.repr(name)}{hint}")

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 from ingle import checks
 from ingle.backends import machine
 from ingle.backends.protocol import Settings
+from ingle.chat.dialects import DIALECTS
 from ingle.errors import InvalidRequestError
 
 MAX_THREADS = 1024
@@ -54,6 +55,8 @@ class Config:
                 checks.flag(name, value)
             elif name in ("chat_template", "dialect", "backend"):
                 checks.text(name, value)
+        if self.dialect is not None:
+            checks.known_names("dialect", [self.dialect], [dialect.name for dialect in DIALECTS])
         if self.device not in ("cpu", "gpu"):
             checks.refuse("device", "'cpu' or 'gpu'", self.device)
         if self.gpu_layers and self.device != "gpu":

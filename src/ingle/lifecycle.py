@@ -219,7 +219,9 @@ def _check_vocabularies(file: ModelFile, draft: ModelFile) -> None:
 
 
 def _divide_cache(settings: Settings, target: ModelInfo, draft: Description) -> tuple[Settings, Settings]:
-    """Shares the budget so that both models hold the same number of tokens."""
+    """Shares a stated budget so that both models hold the same number of tokens."""
+    if settings.cache_bytes is None:
+        return settings, dataclasses.replace(settings, adapters={})
     share = draft.cache_bytes_per_token / max(draft.cache_bytes_per_token + target.cache_bytes_per_token, 1)
     draft_bytes = max(int(target.cache_bytes * share), 1)
     return (

@@ -115,7 +115,7 @@ class Engine:
                     self._turn()
                 except Exception as error:
                     logger.exception("the engine failed, and has ended the requests that were running")
-                    for request in self._scheduler.requests():
+                    for request in self._requests.copy():
                         request.end("cancelled", as_error(error))
                     self._scheduler.fail(list(self._scheduler.admission.running), error)
         finally:

@@ -43,7 +43,7 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self.admission.running or self.admission.waiting)
 
-    def requests(self) -> list[Request]:
+    def _requests(self) -> list[Request]:
         return list(dict.fromkeys(run.choice.request for run in (*self.admission.running, *self.admission.waiting)))
 
     def add(self, request: Request) -> None:
@@ -84,7 +84,7 @@ class Scheduler:
 
     def _end_late_requests(self) -> None:
         if self._next_deadline < math.inf and (now := time.perf_counter()) >= self._next_deadline:
-            requests = self.requests()
+            requests = self._requests()
             for request in requests:
                 request.end_if_late(now)
             self._next_deadline = min((request.deadline for request in requests if not request.done), default=math.inf)

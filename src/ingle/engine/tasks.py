@@ -1,5 +1,6 @@
 """Work on the runner other than generating. Each task yields between steps, so that streams go on meanwhile."""
 
+from collections import deque
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -47,16 +48,13 @@ def logits(
 
 def embed(scheduler: Scheduler, texts: list[list[int]]) -> Task[NDArray[np.float32]]:
     runner = scheduler.runner
-    batches: list[list[list[int]]] = []
-    room = 0
-    for text in texts:
-        if len(text) > room:
-            batches.append([])
-            room = min(runner.batch_size, runner.context_length)
-        batches[-1].append(text)
-        room -= len(text)
-    rows = []
-    for batch in batches:
+    waiting, rows = deque(texts), []
+    while waiting:
+        batch = [waiting.popleft()]
+        size = scheduler.pacing.step_tokens if scheduler.busy else runner.batch_size
+        room = min(size, runner.context_length) - len(batch[0])
+        while waiting and (room := room - len(waiting[0])) >= 0:
+            batch.append(waiting.popleft())
         rows.append(np.array(_finite(_insisting(scheduler, partial(runner.embed, batch)))))
         yield
     return np.concatenate(rows)
