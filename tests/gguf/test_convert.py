@@ -256,6 +256,7 @@ def test_bert(folder):
         ({"hidden_size": "64"}, ModelFileError, "hidden_size"),
         ({"vocab_size": 10**9}, ModelFileError, "embedding matrix"),
         ({"rope_scaling": [1]}, ModelFileError, "config.json"),
+        ({"rms_norm_eps": 10**400}, ModelFileError, "finite"),
         ({"rope_theta": 1e300}, ModelFileError, "cannot understand"),
     ],
 )
@@ -285,6 +286,17 @@ def test_a_failure_midway_leaves_the_old_file_alone(folder, value, error):
         converted(folder, "F16")
     assert out.read_bytes() == before
     assert sorted(folder.parent.iterdir()) == [out, folder]
+
+
+def test_named_templates_and_a_template_that_is_not_text(folder):
+    write_checkpoint(folder)
+    named = [{"name": "default", "template": "a"}, {"name": "tool_use", "template": "b"}]
+    write_json(folder / "tokenizer_config.json", {"chat_template": named})
+    metadata = read_metadata(converted(folder))
+    assert (metadata["tokenizer.chat_template"], metadata["tokenizer.chat_template.tool_use"]) == ("a", "b")
+    write_json(folder / "tokenizer_config.json", {"chat_template": -1})
+    with pytest.raises(ModelFileError, match="chat_template"):
+        converted(folder)
 
 
 def test_bad_arguments(folder):

@@ -1,6 +1,6 @@
 """A GGUF file's keys and values, with getters that check what a stranger's file claims."""
 
-import math
+import sys
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from typing import Any, Final, Literal, TypeVar
@@ -52,7 +52,7 @@ class Metadata(Mapping[str, Any]):
         value: float | T = self._checked(key, default, "a number", float, int)
         if key not in self:
             return value
-        if not math.isfinite(self._values[key]):
+        if not abs(self._values[key]) <= sys.float_info.max:
             raise ModelFileError(f"{self._owner}'s key {key!r} must be a finite number, not {value}")
         return float(self._values[key])
 

@@ -194,8 +194,8 @@ def _insertions(tokenizer: Step, settings: Step, keys: Keys) -> Keys:
 def _templates(folder: Path, settings: Step) -> Keys:
     path = folder / "chat_template.jinja"
     template = read_text(path) if path.exists() else settings.get("chat_template")
-    if not isinstance(template, list):
-        return {"tokenizer.chat_template": template}
-    return {
-        f"tokenizer.chat_template.{entry['name']}".removesuffix(".default"): entry["template"] for entry in template
-    }
+    named = template if isinstance(template, list) else [{"name": "default", "template": template}]
+    keys = {f"tokenizer.chat_template.{entry['name']}".removesuffix(".default"): entry["template"] for entry in named}
+    if not all(isinstance(source, str | None) for source in keys.values()):
+        raise ModelFileError(f"chat_template in {folder / 'tokenizer_config.json'} must be text")
+    return keys
