@@ -59,6 +59,13 @@ def test_each_bad_line_gives_an_error_row(batch, tmp_path, capsys):
     assert results(output) == rows
 
 
+def test_a_job_that_answers_nothing_fails(batch, write_requests, capsys):
+    assert batch(*write_requests("ab", temperature=-1)) == 1
+    assert "all 2 rows failed" in capsys.readouterr().err
+    assert batch(*write_requests("")) == 1
+    assert "holds no requests" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("encoding", "line_end"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n \r\n"), ("utf-8", "\r")])
 def test_files_as_they_are_saved(batch, write_requests, encoding, line_end):
     source, output = write_requests(["a_b", "c"])

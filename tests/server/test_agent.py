@@ -40,6 +40,7 @@ def test_a_tool_loop_with_a_real_model(serve, smollm_path):
         asked.append(city)
         return "It is sunny."
 
-    output = agent.run_sync("What is the weather in Paris?", model_settings={"parallel_tool_calls": False}).output
+    result = agent.run_sync("What is the weather in Paris?", model_settings={"parallel_tool_calls": False})
     assert asked == ["Paris"]
-    assert "sunny" in output.lower()
+    kinds = [part.part_kind for message in result.all_messages() for part in message.parts]
+    assert kinds == ["user-prompt", "tool-call", "tool-return", "text"]

@@ -71,17 +71,14 @@ def answer_on_ray(
         context.enable_progress_bars = False
         context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        items = [{"row": json.dumps(row)} for row in rows]
         blocks = max(math.ceil(len(rows) / (_BLOCK_WAVES * concurrency)), min(len(rows), _BLOCK_WAVES * actors))
-        results = ray.data.from_items(
-            [{"row": json.dumps(row)} for row in rows], override_num_blocks=blocks
-        ).map_batches(
+        results = ray.data.from_items(items, override_num_blocks=blocks).map_batches(
             Worker,
             fn_constructor_args=(source, {**config, "threads": threads}, concurrency),
             compute=ray.data.ActorPoolStrategy(size=actors),
             batch_size=None,
             num_cpus=threads,
-            max_restarts=-1,
-            max_task_retries=3,
         )
         try:
             for block in results.iter_batches(batch_size=None, prefetch_batches=0):

@@ -59,4 +59,6 @@ def batch(
                 lambda done, total: bar.update(rows, completed=done, total=total),
             )
     answered = summary.rows - summary.failed
+    if not answered:
+        raise InvalidRequestError(f"all {summary.rows} rows failed; {output} says why")
     terminal.note(f"{output}: {answered} answered ({summary.resumed} by an earlier run), {summary.failed} failed.")

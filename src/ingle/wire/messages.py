@@ -190,7 +190,7 @@ class _Events(BlockWriter):
 
     def begin(self, prompt_tokens: int) -> Iterator[Json]:
         usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
-        message = self._message | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message: Json = self._message | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield {"type": "message_start", "message": message}
 
     def open_block(self, first: Event) -> Iterator[Json]:
