@@ -1,0 +1,3 @@
+from ingle.cli.main import main
+
+raise SystemExit(main())

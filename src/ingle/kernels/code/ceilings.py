@@ -1,0 +1,40 @@
+"""Loops that do nothing but read memory, or multiply bytes, to find how fast this machine can."""
+
+from ingle.jit.native import dot_bytes
+from ingle.jit.tiles import as_i32, full, load, prefetch, spread, store
+from ingle.jit.tracing import I32, Bytes, Function, Tile, traced
+from ingle.jit.values import ISA, PANEL, VECTORS
+from ingle.kernels.code.matmul import LOOK_AHEAD
+
+
+def read_memory() -> Function:
+    @traced
+    def take_in(total: Tile, place: Bytes) -> Tile:
+        prefetch(place + LOOK_AHEAD, 256)
+        for start in range(0, 64, PANEL):
+            total += load(as_i32(place) + start, VECTORS)
+        return total
+
+    def kernel(first: int, last: int, scratch: Bytes, source: Bytes, unit_bytes: int) -> None:
+        total = full(0, 1, VECTORS)
+        for offset in range(first * unit_bytes, last * unit_bytes, 256):
+            total = take_in(total, source + offset)
+        store(as_i32(scratch), total)
+
+    return kernel
+
+
+def multiply_bytes() -> Function:
+    """A round is `tile_rows` * PANEL * 4 products."""
+
+    @traced
+    def multiply(total: Tile, operands: I32) -> Tile:
+        return dot_bytes(total, [(load(operands, VECTORS), spread(operands + PANEL, ISA.tile_rows, 1))], 1, 127)
+
+    def kernel(first: int, last: int, scratch: Bytes, rounds: int) -> None:
+        total = full(0, ISA.tile_rows, VECTORS)
+        for index in range(first * rounds, last * rounds):
+            total = multiply(total, as_i32(scratch) + index % 2 * 2 * PANEL)
+        store(as_i32(scratch), total, PANEL)
+
+    return kernel
