@@ -44,9 +44,16 @@ def remember(graph: Graph, keys: Rows, values: Rows, heads: int, window: int = 0
 
 
 def attend(
-    graph: Graph, queries: Rows, cache: Cache, scale: float, sinks: Place | None = None, causal: bool = True
+    graph: Graph,
+    queries: Rows,
+    cache: Cache,
+    scale: float,
+    sinks: Place | None = None,
+    causal: bool = True,
+    tasks: Place | None = None,
 ) -> Rows:
-    """Without `causal`, a query sees to the end of its feed."""
+    """Without `causal`, a query sees to the end of its feed. Only rows that `tasks` cover get a result."""
+    tasks = tasks or graph.tasks
     heads, padded = queries.width // cache.key_size, cache.padded_value_size
     group = heads // cache.heads
     assert queries.width == group * cache.heads * cache.key_size
@@ -54,9 +61,9 @@ def attend(
     per_query, per_block_row = 2 * cache.key_size + 4, 16 + 6 * t.SPAN + 4 * padded
     graph.need_scratch(8 * t.SPAN + t.QUERY_BLOCK * per_block_row + t.TASK_MAX_TOKENS * group * per_query)
     graph.call(
-        kernel("attention", "attend"), cache.heads, graph.tasks, queries=queries, heads=heads, group=group,
+        kernel("attention", "attend"), cache.heads, tasks, queries=queries, heads=heads, group=group,
         value_size=padded, scale=scale, window=cache.window, causal=causal, step=graph.step,
-        positions=graph.positions, tasks=graph.tasks, slots=graph.slots, partials=partials, **cache.arguments,
+        positions=graph.positions, tasks=tasks, slots=graph.slots, partials=partials, **cache.arguments,
     )  # fmt: skip
     out = graph.rows("attended", heads * cache.value_size, graph.tokens)
     graph.call(

@@ -30,7 +30,7 @@ class NativeRunner:
         self.batch_size, self.max_outputs = graph.tokens.capacity, graph.logits.capacity
         self.context_length, pool_tokens = plan_cache(settings, about)
         for_one = Sequences.bytes_for_one(graph, self.context_length)
-        require_memory(for_one, f"a context of {self.context_length} tokens")
+        require_memory(for_one + graph.work.size, f"a context of {self.context_length} in steps of {self.batch_size}")
         budget = settings.cache_bytes or pool_tokens * max(1, about.cache_bytes_per_token)
         self._sequences = sequences = Sequences(graph, max(budget, for_one))
         self.rewinds_anywhere = sequences.rewinds_anywhere

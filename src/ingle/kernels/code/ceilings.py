@@ -26,13 +26,14 @@ def read_memory() -> Function:
 
 def multiply_bytes() -> Function:
     """A round is `tile_rows` * PANEL * 4 products."""
+    rows = ISA.tile_rows
 
     @traced
     def multiply(total: Tile, operands: I32) -> Tile:
-        return dot_bytes(total, [(load(operands, VECTORS), spread(operands + PANEL, ISA.tile_rows, 1))], 1, 127)
+        return dot_bytes(total, [(load(operands, VECTORS), spread(operands + PANEL, rows, 1))], 1, 127)
 
     def kernel(first: int, last: int, scratch: Bytes, rounds: int) -> None:
-        total = full(0, ISA.tile_rows, VECTORS)
+        total = full(0, rows, VECTORS)
         for index in range(first * rounds, last * rounds):
             total = multiply(total, as_i32(scratch) + index % 2 * 2 * PANEL)
         store(as_i32(scratch), total, PANEL)
