@@ -15,26 +15,7 @@ from tests.parrot import INGLE
 
 pytestmark = pytest.mark.ray
 
-SERVE_AND_ASK = """
-import socket, sys
-import openai
-from ingle.batch.cluster import local_cluster
-
-with local_cluster(cpus=2):
-    from ray import serve
-    from examples.ray_serve import build
-
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    serve.start(http_options={"host": "127.0.0.1", "port": port})
-    serve.run(build({"model": sys.argv[1]}))
-    chat = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none").chat.completions
-    messages = [{"role": "user", "content": "What is the capital of France?"}]
-    request = {"model": "local", "messages": messages, "temperature": 0, "max_tokens": 16}
-    print(chat.create(**request).choices[0].message.content)
-    print("".join(chunk.choices[0].delta.content or "" for chunk in chat.create(stream=True, **request)))
-    serve.shutdown()
-"""
+LOOPBACK = {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 
 
 def choices(path):
@@ -69,17 +50,17 @@ def test_two_actors_give_the_local_results(smollm_path, write_requests, tmp_path
 
             assert not any("dashboard.py" in command for _, command in processes)  # it asks for cloud metadata
             raylet = next(process for process, command in processes if "raylet " in command)
-            assert {one.laddr.ip for one in raylet.net_connections()} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+            assert {one.laddr.ip for one in raylet.net_connections()} <= LOOPBACK
             assert job.wait(600) == 0
         finally:
             job.terminate()
     assert choices(output) == choices(tmp_path / "here.jsonl")
 
 
-def test_the_ray_serve_example(smollm_path):
-    command = [sys.executable, "-c", SERVE_AND_ASK, smollm_path]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True, timeout=600)
-    whole, streamed = done.stdout.splitlines()[-2:]
-    assert done.returncode == 0
-    assert "Paris" in whole
-    assert streamed == whole
+def test_the_ray_serve_example(smollm_path, tmp_path):
+    command = [sys.executable, "-m", "tests.batch.ask_ray_serve", smollm_path, tmp_path / "seen.json"]
+    subprocess.run(command, cwd=Path(__file__).parents[2], timeout=600, check=True)
+    seen = json.loads((tmp_path / "seen.json").read_text())
+    assert "Paris" in seen["whole"]
+    assert seen["streamed"] == seen["whole"]
+    assert set() < set(seen["listening"]) <= LOOPBACK

@@ -143,7 +143,7 @@ class OptionFlags:
     "NAME=SCALE: apply an adapter loaded with --adapter. Repeatable."
     schema: Path | None = None
     "A JSON Schema file that the answer must match."
-    regex: str | None = None
+    regex: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
     "A pattern that the answer must match."
     grammar: Path | None = None
     "A GBNF or Lark file that the answer must match."

@@ -161,6 +161,7 @@ class _Conversation(Fields):
 
 class CountTokens(_Conversation, Request):
     NEEDS_WEIGHTS = False
+    HARMLESS = (*_Conversation.HARMLESS, "max_tokens", "stop_sequences", "stream", "temperature", "top_k", "top_p")
 
     def answer(self, model: Model, name: str) -> Json:
         return {"input_tokens": model.count_chat_tokens(self.chat_messages(), **self.options())}
