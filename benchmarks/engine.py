@@ -3,8 +3,8 @@
 import argparse
 import threading
 import time
-import timeit
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -65,9 +65,18 @@ def cancelling(model):
 
 
 def sampling(model):
-    step = 1 / max(speed.decode_rate(model, 32) for _ in range(3))
-    logits, sampler = model.logits([1])[0], Sampler(model.options, 0, 0)
-    seconds = min(timeit.repeat(lambda: sampler.sample(logits, ()), number=200, repeat=5)) / 200
+    """Timed between real steps, which leave the sampler's code and data out of the CPU's caches."""
+    sample, times = Sampler.sample, []
+
+    def timed(*arguments):
+        started = time.perf_counter()
+        token = sample(*arguments)
+        times.append(time.perf_counter() - started)
+        return token
+
+    with mock.patch.object(Sampler, "sample", timed):
+        step = 1 / max(speed.decode_rate(model, 64) for _ in range(3))
+    seconds = float(np.median(times))
     report("default sampling, and a Q1_0 step", seconds * 1e3, step * 1e3, "ms", f"{seconds / step:.2%}", "under 3%")
 
 

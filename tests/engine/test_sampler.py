@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ingle
-from ingle.engine.sampler import Sampler, largest, log_probabilities
+from ingle.engine.sampler import Sampler, largest, log_probabilities, nucleus_floor
 
 PLAIN = {"temperature": 1, "top_k": 0, "top_p": 1}
 
@@ -25,10 +25,10 @@ def draws(logits, options, count, choice=0):
     return [sampler.sample(logits.copy(), range(position)) for position in range(count)]
 
 
-@pytest.mark.parametrize("size", [5, 1023, 1024, 1025, 50_257, 151_936])
-@pytest.mark.parametrize("count", [1, 40, 512, 513, 3000])
+@pytest.mark.parametrize("size", [5, 1024, 1031, 50_257, 151_936])
+@pytest.mark.parametrize("count", [1, 40, 256])
 @pytest.mark.parametrize("kind", ["distinct", "ties", "masked", "best last"])
-def test_largest_equals_a_stable_sort(size, count, kind):
+def test_largest_equals_a_sort(size, count, kind):
     random = np.random.default_rng(size)
     logits = random.standard_normal(size, np.float32)
     if kind == "ties":
@@ -37,8 +37,9 @@ def test_largest_equals_a_stable_sort(size, count, kind):
         logits[:-3][random.random(size - 3) > 10 / size] = -np.inf
     elif kind == "best last":
         logits.sort()
-    order = np.argsort(-logits, kind="stable")[:count]
-    assert largest(logits, count).tolist() == order[logits[order] > -np.inf].tolist()
+    values, tokens = map(list, zip(*largest(logits, count), strict=True))
+    assert values == logits[tokens].tolist() == np.sort(logits)[::-1][:count].tolist()
+    assert len(set(tokens)) == len(tokens)
 
 
 @pytest.mark.parametrize(
@@ -50,6 +51,9 @@ def test_largest_equals_a_stable_sort(size, count, kind):
         PLAIN | {"top_k": 3, "temperature": 4},
         PLAIN | {"top_p": 0.6, "temperature": 3},
         PLAIN | {"min_p": 0.2, "temperature": 3},
+        PLAIN | {"top_p": 0.97, "temperature": 5},
+        PLAIN | {"top_k": 300, "temperature": 50},
+        {"top_k": 300, "top_p": 0.99, "min_p": 0.002, "temperature": 5},
         {"top_k": 10, "top_p": 0.8, "min_p": 0.1, "temperature": 2},
     ],
 )
@@ -66,7 +70,8 @@ def test_draws_follow_the_reference_distribution(settings):
 def test_the_nucleus_of_a_flat_distribution_is_exact(share):
     logits = np.random.default_rng(4).standard_normal(20_000, np.float32)
     options = ingle.Options(**PLAIN | {"top_p": share})
-    kept = Sampler(options, 0, 0)._candidates(logits, float(logits.max()))
+    gaps = logits - logits.max()
+    kept = np.flatnonzero(gaps >= nucleus_floor(gaps, np.exp(gaps), share * np.exp(gaps).sum()))
     assert set(kept.tolist()) == distribution(logits, options).keys()
 
 
@@ -95,12 +100,12 @@ def test_bias_comes_before_the_penalties():
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-@pytest.mark.parametrize("temperature", [0, 1])
-def test_a_value_that_is_not_finite_is_an_error(bad, temperature):
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {}, PLAIN])
+def test_a_value_that_is_not_finite_is_an_error(bad, settings):
     logits = np.arange(5000, dtype=np.float32)
     logits[77] = bad
     with pytest.raises(ingle.ModelFileError, match="NaN"):
-        draws(logits, ingle.Options(temperature=temperature), 1)
+        draws(logits, ingle.Options(**settings), 1)
 
 
 @pytest.mark.parametrize("settings", [{"temperature": 1e-300}, {"top_p": 0}, {"top_p": 0, "top_k": 0}, {"min_p": 1}])

@@ -228,8 +228,11 @@ class Choice:
 
     def _describe(self, token: int, logprobs: Row) -> Logprob:
         token_bytes, count = self.request.tokenizer.token_bytes, self.request.options.logprobs
-        others = largest(logprobs, count).tolist() if count else []
-        top = tuple(Logprob(other, float(logprobs[other]), token_bytes(other)) for other in others)
+        top = (
+            tuple(Logprob(other, value, token_bytes(other)) for value, other in largest(logprobs, count))
+            if count
+            else ()
+        )
         return Logprob(token, float(logprobs[token]), token_bytes(token), top)
 
 

@@ -2,13 +2,17 @@
 
 The vocabulary is never sorted, and the draw depends only on (seed, choice, position), so a token does not depend on
 how its row was reached: alone, in a batch, or while checking a draft.
+
+A step sweeps the CPU's caches, after which each different NumPy routine costs tens of microseconds just to start.
+So the usual case, a short list of candidates, uses three of them and is finished in plain Python.
 """
 
-import hashlib
 import math
-import struct
 from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate
 from typing import NoReturn
 
 import numpy as np
@@ -18,17 +22,20 @@ from ingle.errors import InvalidRequestError, ModelFileError
 from ingle.options import Options
 
 Row = NDArray[np.float32]
-Ids = NDArray[np.intp]
+Ranking = list[tuple[float, int]]  # (logit, token), best first
 
-_BLOCKS = 1024  # block b holds the tokens whose id is b modulo this, so all maxima come from one vector pass
-_LIKELY_NUCLEUS = 256
+_LONGEST_RANKING = 256
+_LIKELY_NUCLEUS = 64
 _BANDS, _BANDS_PER_NAT = 4096, 128
+_RUN = 1024
+_COLDEST = 1e-10  # any lower temperature would overflow float32, and choose the same token
+_WORD = 2**64 - 1
 
 
 class Sampler:
     def __init__(self, options: Options, seed: int, choice: int) -> None:
         self._options = options
-        self._key = struct.pack("<QQ", seed % 2**64, choice)
+        self._key = _mix(_mix(seed) + choice)
         self._biased = np.fromiter(options.logit_bias, np.intp)
         self._biases = np.fromiter(options.logit_bias.values(), np.float32)
         self._counts_tokens = bool(options.presence_penalty or options.frequency_penalty)
@@ -50,16 +57,14 @@ class Sampler:
         """The token that follows `history`, which includes the prompt. Overwrites `logits`."""
         options = self._options
         self._adjust(logits, history)
-        best = int(logits.argmax())  # finds a NaN if there is one
-        peak = float(logits[best])
-        if not math.isfinite(peak):
-            _refuse_peak(peak)
-        if options.temperature == 0 or options.top_k == 1:
+        if options.temperature == 0:
+            best = int(logits.argmax())  # finds a NaN if there is one
+            _check_peak(logits.item(best))
             return best
-        ids = self._candidates(logits, peak)
-        gaps = (logits if ids is None else logits[ids]) - peak
-        drawn = _draw(_weights(gaps, options.temperature), self._uniform(len(history)))
-        return drawn if ids is None else int(ids[drawn])
+        uniform = (_mix(self._key + len(history)) >> 11) / 2**53
+        if 0 < options.top_k <= _LONGEST_RANKING:
+            return self._draw_from_ranking(largest(logits, options.top_k), uniform)
+        return self._draw_from_row(logits, uniform)
 
     def _adjust(self, logits: Row, history: Sequence[int]) -> None:
         options = self._options
@@ -72,85 +77,87 @@ class Sampler:
         if self._slots:
             logits[np.array(self._seen)] -= np.array(self._penalties)
 
-    def _candidates(self, logits: Row, peak: float) -> Ids | None:
-        """The tokens that top-k, top-p and min-p leave; None for all."""
-        options = self._options
-        ids = None
-        if 0 < options.top_k < len(logits):
-            ids = largest(logits, options.top_k)
-            if options.top_p < 1:
-                mass = np.exp(logits[ids] - peak).cumsum()
-                ids = ids[: mass.searchsorted(options.top_p * mass[-1]) + 1]
-        elif options.top_p < 1:
-            ids = _nucleus(logits, peak, options.top_p)
-        if options.min_p:
-            floor = peak + math.log(options.min_p)
-            ids = (logits >= floor).nonzero()[0] if ids is None else ids[logits[ids] >= floor]
-        return ids
+    def _draw_from_ranking(self, ranking: Ranking, uniform: float, total: float | None = None) -> int:
+        """`total` is the weight that top-p is a share of, if that includes tokens outside the ranking."""
+        options, peak = self._options, ranking[0][0]
+        _check_peak(peak)
+        gaps = [logit - peak for logit, _ in ranking]
+        if options.top_p < 1:
+            mass = list(accumulate(map(math.exp, gaps)))
+            del gaps[bisect_left(mass, options.top_p * (total or mass[-1])) + 1 :]
+        floor, temperature = math.log(options.min_p) if options.min_p else -math.inf, options.temperature
+        mass = list(accumulate([math.exp(gap / temperature) for gap in gaps if gap >= floor]))
+        return ranking[bisect_right(mass, uniform * mass[-1])][1]
 
-    def _uniform(self, position: int) -> float:
-        digest = hashlib.blake2b(self._key + position.to_bytes(8, "little"), digest_size=8).digest()
-        return (int.from_bytes(digest, "little") >> 11) / 2**53
-
-
-def largest(logits: Row, count: int) -> Ids:
-    """The ids of the `count` largest logits above -inf, best first; of equal ones, the lowest id first."""
-    if count * 2 <= _BLOCKS <= len(logits):
-        ids = _above_block_threshold(logits, count)
-    else:
-        floor = np.partition(logits, -count)[-count] if count < len(logits) else -np.inf
-        ids = (logits >= max(floor, np.finfo(np.float32).min)).nonzero()[0]
-    return ids[(-logits[ids]).argsort(kind="stable")[:count]]
-
-
-def _above_block_threshold(logits: Row, count: int) -> Ids:
-    """Ascending ids that include the `count` largest: that many blocks reach the threshold, so that many tokens do."""
-    whole = len(logits) - len(logits) % _BLOCKS
-    grid = logits[:whole].reshape(-1, _BLOCKS)
-    maxima = grid.max(axis=0)
-    threshold = max(np.partition(maxima, -count)[-count], -3.4e38)  # never admits -inf
-    blocks = (maxima >= threshold).nonzero()[0]
-    rows, columns = np.divmod((grid.take(blocks, axis=1) >= threshold).ravel().nonzero()[0], len(blocks) or 1)
-    return np.concatenate((rows * _BLOCKS + blocks[columns], whole + (logits[whole:] >= threshold).nonzero()[0]))
+    def _draw_from_row(self, gaps: Row, uniform: float) -> int:
+        """For more candidates than are worth ranking: each filter is a floor under the logits."""
+        options, peak = self._options, float(gaps.max())
+        _check_peak(peak)
+        gaps -= peak
+        if 0 < options.top_k < len(gaps):
+            gaps[gaps < np.partition(gaps, -options.top_k)[-options.top_k]] = -np.inf
+        floor = math.log(options.min_p) if options.min_p else -math.inf
+        if options.top_p < 1:
+            weights, ranking = np.exp(gaps), largest(gaps, _LIKELY_NUCLEUS)
+            total = float(weights.sum())
+            if sum(math.exp(gap) for gap, _ in ranking) >= options.top_p * total:
+                return self._draw_from_ranking(ranking, uniform, total)
+            floor = max(floor, nucleus_floor(gaps, weights, options.top_p * total))
+        kept = gaps >= floor
+        gaps /= max(options.temperature, _COLDEST)
+        np.exp(gaps, out=gaps)
+        gaps *= kept
+        return _draw(gaps, uniform)
 
 
-def _nucleus(logits: Row, peak: float, share: float) -> Ids:
-    """The fewest best tokens of the whole vocabulary that hold `share` of the probability."""
-    weights = np.exp(logits - peak)
-    wanted = share * float(weights.sum())
-    ids = largest(logits, _LIKELY_NUCLEUS)
-    mass = weights[ids].cumsum(dtype=np.float64)
-    if mass[-1] >= wanted:
-        return ids[: mass.searchsorted(wanted) + 1]
-    # A flat distribution: a histogram finds the band of logits where the nucleus ends, and only that band is sorted.
-    bands = np.minimum((peak - logits) * _BANDS_PER_NAT, _BANDS).astype(np.intp)
+def _mix(value: int) -> int:
+    """SplitMix64's output for this counter."""
+    value = (value + 1) * 0x9E3779B97F4A7C15 & _WORD
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _WORD
+    value = (value ^ value >> 27) * 0x94D049BB133111EB & _WORD
+    return value ^ value >> 31
+
+
+def largest(logits: Row, count: int) -> Ranking:
+    """Reads the row once, as a grid: the `count` largest values lie in the `count` columns with the largest maxima."""
+    count = min(count, len(logits))
+    grid = logits.reshape(_grid_height(len(logits), count), -1)
+    columns = np.maximum.reduce(grid).argpartition(-count)[-count:]
+    values = grid.take(columns, 1).ravel()
+    places = values.argpartition(-count)[-count:]
+    best, starts, width = values.take(places).tolist(), columns.tolist(), grid.shape[1]
+    if math.isnan(sum(best)):  # NumPy ranks NaN above everything
+        refuse_non_finite()
+    tokens = [place // count * width + starts[place % count] for place in places.tolist()]
+    return sorted(zip(best, tokens, strict=True), reverse=True)
+
+
+@lru_cache(maxsize=64)
+def _grid_height(size: int, count: int) -> int:
+    """The divisor of `size` that leaves the fewest values for the two selections together."""
+    heights = (height for height in range(1, min(size // count, 1024) + 1) if size % height == 0)
+    return min(heights, key=lambda height: size // height + height * count)
+
+
+def nucleus_floor(gaps: Row, weights: Row, wanted: float) -> float:
+    """The lowest of the fewest best logits whose weights add up to `wanted`. Only its band of a histogram is sorted."""
+    bands = np.minimum(gaps * -_BANDS_PER_NAT, _BANDS).astype(np.intp)
     mass = np.bincount(bands, weights).cumsum()
     last = min(int(mass.searchsorted(wanted)), len(mass) - 1)
-    edge = (bands == last).nonzero()[0]
-    edge = edge[(-logits[edge]).argsort(kind="stable")]
-    missing = wanted - (mass[last - 1] if last else 0)
-    taken = weights[edge].cumsum(dtype=np.float64).searchsorted(missing) + 1
-    return np.concatenate(((bands < last).nonzero()[0], edge[:taken]))
-
-
-def _weights(gaps: Row, temperature: float) -> Row:
-    gaps /= max(temperature, 1e-10)  # any colder would overflow float32 and choose the same token
-    return np.exp(gaps, out=gaps)
+    edge = np.sort(gaps[bands == last])[::-1]
+    place = np.exp(edge).cumsum(dtype=np.float64).searchsorted(wanted - (mass[last - 1] if last else 0))
+    return float(edge[min(int(place), len(edge) - 1)])
 
 
 def _draw(weights: Row, uniform: float) -> int:
-    """Inverts the cumulative distribution; over a long row, first across runs of tokens and then inside one."""
-    start = 0
-    if len(weights) > _BLOCKS:
-        mass = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCKS)).cumsum(dtype=np.float64)
-        target = uniform * mass[-1]
-        run = int(mass.searchsorted(target, "right"))
-        before = mass[run - 1] if run else 0
-        uniform = min((target - before) / (mass[run] - before), 1 - 2**-53)
-        start = run * _BLOCKS
-        weights = weights[start : start + _BLOCKS]
-    mass = weights.cumsum(dtype=np.float64)
-    return start + int(mass.searchsorted(uniform * mass[-1], "right"))
+    """Inverts the cumulative distribution, first across runs of tokens and then inside one."""
+    mass = np.add.reduceat(weights, np.arange(0, len(weights), _RUN)).cumsum(dtype=np.float64)
+    target = uniform * mass[-1]
+    run = int(mass.searchsorted(target, "right"))
+    before = mass[run - 1] if run else 0
+    share = min((target - before) / (mass[run] - before), 1 - 2**-53)
+    mass = weights[run * _RUN :][:_RUN].cumsum(dtype=np.float64)
+    return run * _RUN + int(mass.searchsorted(share * mass[-1], "right"))
 
 
 def log_probabilities(logits: Row) -> Row:
@@ -166,7 +173,8 @@ def refuse_non_finite() -> NoReturn:
     raise ModelFileError("the model produced NaN or infinite values; its weights or a LoRA adapter are damaged")
 
 
-def _refuse_peak(peak: float) -> NoReturn:
+def _check_peak(peak: float) -> None:
     if peak == -math.inf:
         raise InvalidRequestError("the constraint and logit_bias together leave no token to choose")
-    refuse_non_finite()
+    if not math.isfinite(peak):
+        refuse_non_finite()
