@@ -1,68 +1,81 @@
 """The grammar of tool calls: a dialect's patterns, with each hole narrowed by the tool's schema."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ingle.chat.data import Json, dumps
-from ingle.chat.dialects import HARMONY, Dialect, atoms, split
-from ingle.chat.lark import Lark, json_grammar, regex, text
+from ingle.chat.dialects import HARMONY, HERMES, Dialect, atoms, split
+from ingle.chat.lark import Lark, regex, text
 from ingle.chat.literals import GEMMA, PYTHON, Notation, write_key, write_value
-from ingle.chat.schemas import branches, enforceable, listed_values, map_schema, resolve
+from ingle.chat.schemas import branches, enforceable, listed_values, map_schema, resolve, without
 from ingle.chat.tools import Offer, Tool
 from ingle.errors import GrammarError
 
-_HOLES = {"id": "/[A-Za-z0-9]{9}/", "index": "/[0-9]{1,6}/"}
-_HARMONY_HEADER = r'"<|channel|>commentary"? (" json" | " "? "<|constrain|>json")? "<|message|>"'
+_HARMONY_HEADER = r'(" json" | " "? "<|constrain|>json")? "<|message|>"'
 _ANY_TEXT = "/(?s:.*)/"
 _BARE_KEY = "/[A-Za-z_][A-Za-z0-9_]*/"
+_SIZES = ("minLength", "maxLength", "minItems", "maxItems", "minimum", "maximum", "multipleOf")
 _KINDS = ("string", "number", "boolean", "null", "array", "object")
 # What llguidance enforces in JSON, and this module does not in the other notations.
 _JSON_ONLY = ("allOf", "format", "prefixItems", "patternProperties", "minProperties", "maxProperties")
 
 
-def calls_rule(lark: Lark, dialect: Dialect, offer: Offer) -> str:
-    """All of a turn's calls."""
+def calls_rule(lark: Lark, dialect: Dialect, offer: Offer, joined_late: bool = False) -> str:
+    """All of a turn's calls. `joined_late`: the model opened the first itself, perhaps with harmony's recipient."""
+    header = f'"<|channel|>commentary"? {_HARMONY_HEADER}' if joined_late else _HARMONY_HEADER
     options = []
     for tool in offer.tools.values():
-        arguments = _Arguments(lark, tool).of(dialect)
-        if dialect is HARMONY:  # the header has several valid forms, and the recipient may have come first
-            options.append(f"{lark.terminal(f'{text(tool.name)} {_HARMONY_HEADER}')} {arguments}")
-            continue
-        pattern = split("«name»" + dialect.spelled_call.partition("«name»")[2])
-        holes = _HOLES | {"name": text(tool.name), "arguments": arguments}
-        options.append(" ".join(holes[piece] if place % 2 else text(piece) for place, piece in enumerate(pattern)))
+        arguments = _Arguments(lark, _enforced_schema(tool, dialect)).of(dialect)
+        if dialect is HARMONY:  # the header has several valid forms
+            options.append(f"{lark.terminal(f'{text(tool.name)} {header}')} {arguments}")
+        elif not dialect.lead:  # in JSON's own lexemes, or the lexer could not tell a call from a JSON answer
+            name, keys = dumps(tool.name), [dumps(key) for key in dialect.keys]
+            options.append(" ".join(map(text, ["{", keys[0], ": ", name, ", ", keys[1], ": "])) + f' {arguments} "}}"')
+        else:
+            pattern = split("«name»" + dialect.spelled_call.partition("«name»")[2])
+            holes = {"name": text(tool.name), "arguments": arguments, "index": "/[0-9]{1,6}/"}
+            holes["id"] = f"({text(dialect.id_marker)} /[A-Za-z0-9]{{9}}/)?"
+            options.append(" ".join(holes[piece] if place % 2 else text(piece) for place, piece in enumerate(pattern)))
     call = lark.choice(options)
+    if not dialect.lead:
+        return call
     more = ""
     if offer.parallel and dialect.separator is not None:
         more = f"({text(dialect.separator + dialect.opening.removeprefix(dialect.open))} {call})*"
     return lark.rule(f"{text(dialect.opening)} {call} {more} {text(dialect.close)}")
 
 
-def _enforced_schema(tool: Tool) -> Json:
-    """The tool's schema or, unless it is strict, as much of it as llguidance can enforce."""
-    from llguidance import LLMatcher
-
+def _enforced_schema(tool: Tool, dialect: Dialect) -> Json:
+    """The tool's schema or, unless it is strict, as much of it as can be enforced."""
     exact = enforceable({"type": "object"} | tool.parameters)
     if exact.get("properties") == {}:
         exact = {"additionalProperties": False} | exact
-    lenient = exact | {"x-guidance": {"lenient": True, "coerce_one_of": True}}
-    patternless = map_schema(lenient, lambda node: {k: v for k, v in node.items() if not k.startswith("pattern")})
-    for schema in (exact, lenient, patternless):
-        failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: %json {json_grammar(schema)}")
-        if not failed:
-            return dict(schema)
-        if tool.strict:
-            reason = messages[0].strip().partition("\n")[0]
-            raise GrammarError(f"the schema of strict tool {tool.name!r} cannot be enforced: {reason[:600]}")
+    for schema in _loosenings(exact):
+        try:
+            for syntax in [HERMES] if dialect.codec == "json" else [HERMES, dialect]:
+                trial = Lark()  # JSON goes first: llguidance checks the schema's own shape, and names keywords
+                trial.check(_Arguments(trial, schema, tool.strict).of(syntax))
+        except (GrammarError, RecursionError) as error:
+            if tool.strict:
+                raise GrammarError(f"strict tool {tool.name!r}: {error}") from error
+        else:
+            return schema
     return {"type": "object"}
 
 
+def _loosenings(schema: Json) -> Iterator[Json]:
+    yield schema
+    yield (schema := schema | {"x-guidance": {"lenient": True, "coerce_one_of": True}})
+    for keywords in (("pattern", "patternProperties"), _SIZES):
+        yield (schema := without(schema, *keywords))
+
+
 class _Arguments:
-    def __init__(self, lark: Lark, tool: Tool) -> None:
+    def __init__(self, lark: Lark, schema: Json, strict: bool = False) -> None:
         self._lark = lark
-        self._tool = tool
-        self._root = _enforced_schema(tool)
+        self._root = schema
+        self._strict = strict
         self._values: dict[str, str] = {}  # rules by schema, which ties the knot of a recursive one
 
     def of(self, dialect: Dialect) -> str:
@@ -79,10 +92,8 @@ class _Arguments:
         """The alternatives, each with listed values or one type."""
         found = []
         for branch in branches(node, self._root):
-            if self._tool.strict and (keyword := next((key for key in skipped if key in branch), None)):
-                raise GrammarError(
-                    f"strict tool {self._tool.name!r} uses {keyword}, which this model's syntax cannot enforce"
-                )
+            if self._strict and (keyword := next((key for key in skipped if key in branch), None)):
+                raise GrammarError(f"{keyword} cannot be enforced in this model's syntax for calls")
             if "type" in branch or listed_values(branch) is not None:
                 found.append(branch)
             else:
@@ -172,16 +183,19 @@ class _Arguments:
 
     def _raw_string(self, node: Json, closer: str, after: str) -> str:
         """Unescaped text and what ends it, as one terminal, since the lexer could not tell where the text stops."""
-        conditions = [_ANY_TEXT, f"~({_ANY_TEXT} {text(closer)} {_ANY_TEXT})"]
-        if "minLength" in node or "maxLength" in node:
-            most = int(node["maxLength"]) if "maxLength" in node else ""
-            conditions[0] = f"/(?s:.){{{int(node.get('minLength', 0))},{most}}}/"
+        least, most = int(node.get("minLength", 0)), node.get("maxLength")
+        conditions = [f"/(?s:.){{{least},{'' if most is None else int(most)}}}/"]
         if pattern := node.get("pattern"):
-            whole = re.fullmatch(r"\^(.*)(?<!\\)\$", pattern)  # else it may match anywhere
+            end = "" if re.search(r"(?<!\\)\$$", pattern) else "(?s:.*)"  # a pattern matches anywhere unless anchored
             start = "" if pattern.startswith("^") else "(?s:.*)"
-            end = "" if re.search(r"(?<!\\)\$$", pattern) else "(?s:.*)"
-            conditions.append(regex(pattern if whole else f"{start}(?:{pattern.removeprefix('^')}){end}"))
-        return self._lark.terminal(f"({' & '.join(conditions)}) {text(after)}")
+            conditions.append(regex(f"{start}(?:{pattern.removeprefix('^').removesuffix('' if end else '$')}){end}"))
+        pad, _, rest = after.partition(closer)
+        if most is not None:  # a counter and a negation together make too large an automaton
+            body = self._lark.terminal(f"({' & '.join(conditions)}) {text(pad + closer)}")
+            return f"{self._lark.shortest(body)} {text(rest)}"
+        pad = pad if least or pattern else ""  # free text may take the padding in, or do without
+        conditions.append(f"~({_ANY_TEXT} {text(closer)} {_ANY_TEXT})")
+        return self._lark.terminal(f"({' & '.join(conditions)}) {text(pad + closer + rest)}")
 
     def _json(self, node: Json) -> str:
         """A part of the schema as JSON, with the whole carried along for its references."""
@@ -190,7 +204,7 @@ class _Arguments:
             reference = part.get("$ref")
             return part | {"$ref": f"#/$defs/root{reference[1:]}"} if isinstance(reference, str) else part
 
-        schema = {key: value for key, value in map_schema(node, moved).items() if key != "$id"}
+        schema = map_schema(node, moved)
         if '"$ref"' in dumps(node):
-            schema["$defs"] = {"root": {k: v for k, v in map_schema(self._root, moved).items() if k != "$id"}}
+            schema["$defs"] = {"root": map_schema(self._root, moved)}
         return self._lark.json(schema | {"x-guidance": self._root.get("x-guidance", {})})

@@ -10,12 +10,17 @@ from ingle.chat.cursor import Cursor, Markers, Reading
 from ingle.chat.data import MAX_NESTING, Json
 from ingle.chat.dialects import PYTHON_TAG, Dialect, atoms, split
 from ingle.chat.literals import GEMMA, read_json, read_loose
-from ingle.chat.schemas import branches, has_type, listed_values, resolve
+from ingle.chat.schemas import branches, has_type, listed_values, properties_of, resolve
 from ingle.chat.tools import Tool
 from ingle.reply import ToolCall
 
 BARE_TRIGGERS = ("{", "[", "```", PYTHON_TAG)
 
+NOT_OFFERED = "not offered"
+
+_MAX_HEADER_WORDS = 12
+_STRAY_WORD = re.compile(r"[^\s<{]*")
+_RECIPIENT = re.compile(r"[\w.-]*")
 _ID = re.compile(r"[\w-]*")
 _KEY = re.compile(r'[^<>"\n]*')
 _STRUCTURE = Markers(*"{}[]()\"'<`", GEMMA.quote)
@@ -86,30 +91,46 @@ class CallReader:
         return calls
 
     def harmony(self, needs_marker: bool) -> Reading[ToolCall | str]:
-        """A header in any order or spacing. Gives the call that follows it, or else its channel."""
-        cursor = self._cursor
-        start = cursor.place
-        yield from cursor.take("<|start|>")
-        name, channel = None, "final"
-        for _ in range(16):
-            yield from cursor.skip_space()
-            word = yield from cursor.take(*_HEADER_WORDS)
-            if word is None or (word == "to=" and name):
-                break
-            if word == "to=":
-                yield from cursor.take("functions.")
-                name = yield from self._name()
-            elif word in ("analysis", "commentary", "final"):
-                channel = word
-        ended = word is None and (yield from cursor.take("<|message|>"))
-        header = cursor.since(start)
-        if word or not (ended or name) or (needs_marker and "<|" not in header):
+        """A header in any order or spacing. Gives the call that follows it, or else its channel, or `NOT_OFFERED`."""
+        start = self._cursor.place
+        name, channel, has_strays = yield from self._header_words()
+        ended = yield from self._cursor.take("<|message|>")
+        header = self._cursor.since(start)
+        offered = name in self._tools
+        if not (ended or (offered and not has_strays)) or (needs_marker and "<|" not in header):
             raise MismatchError
-        if name is None:
-            return channel
+        if header.startswith("to=") and channel not in (None, "commentary"):
+            raise MismatchError  # prose that ends in a recipient, and then the next message
+        if not offered:
+            return NOT_OFFERED if name else channel or "final"
         sound = _SOUND_HEADER.fullmatch(header.replace(f"functions.{name}", "functions.N", 1))
         self._repair = None if sound else "harmony_header"
         return self._make(name, (yield from self._json()))
+
+    def _header_words(self) -> Reading[tuple[str | None, str | None, bool]]:
+        """The recipient, the channel, and whether there were other words, which may come only after a marker."""
+        cursor = self._cursor
+        name = channel = None
+        marked, has_strays = bool((yield from cursor.take("<|start|>"))), False
+        for _ in range(_MAX_HEADER_WORDS):
+            yield from cursor.skip_space()
+            word = yield from cursor.take(*_HEADER_WORDS)
+            if word is None:
+                if not (marked and (yield from cursor.span(_STRAY_WORD))):
+                    return name, channel, has_strays
+                has_strays = True
+            elif word == "to=":
+                if name:
+                    break
+                yield from cursor.take("functions.")
+                name = (yield from cursor.take(*self._names)) or (yield from cursor.span(_RECIPIENT))
+                if name in self._tools and not (yield from cursor.peek(_HEADER_WORDS)):
+                    name += yield from cursor.span(_RECIPIENT)  # a longer name, which is no tool's
+            elif word in ("analysis", "commentary", "final"):
+                channel = word
+            else:
+                marked |= word.startswith("<|")
+        raise MismatchError
 
     def _call(self, lead: Sequence[str]) -> Reading[ToolCall]:
         yield from self._expect(lead)
@@ -122,6 +143,7 @@ class CallReader:
             elif hole == "object":
                 name, arguments = self._unpack((yield from self._json()), default={})
             elif hole != "arguments":
+                yield from self._cursor.take(self._dialect.id_marker)
                 yield from self._cursor.span(_ID)  # a model's own ids repeat from turn to turn, so they are replaced
             elif self._dialect.codec == "tagged":
                 arguments = yield from self._tagged(self._tools[str(name)].parameters)
@@ -129,15 +151,31 @@ class CallReader:
                 arguments = yield from self._json()
             else:
                 arguments = _loose(f"{{{(yield from self._bracketed())[1:-1]}}}")
-            yield from self._expect(atoms(literal), or_end=arguments is not None)
+            yield from (self._expect(atoms(literal)) if arguments is None else self._end_call(atoms(literal)))
         return self._make(name, arguments)
 
     def _expect(self, expected: Sequence[str], or_end: bool = False) -> Reading[None]:
         for atom in expected:
             yield from self._cursor.skip_space()
             if not (yield from self._cursor.take(atom)):
-                if not (or_end and (yield from self._cursor.at_end()) and not self.truncated):
+                if not (or_end and self._cursor.take_unfinished(atom)):
                     raise MismatchError
+                self._repair = self._repair or "missing_closer"
+
+    def _end_call(self, closers: Sequence[str]) -> Reading[None]:
+        """Brackets show that arguments are whole. After tags, only a closer or the model's own stop shows it."""
+        if self._dialect.codec == "tagged" and closers:
+            yield from self._cursor.skip_space()
+            if not (yield from self._cursor.peek(closers[:1])) and (
+                not (yield from self._cursor.at_end()) or self.truncated
+            ):
+                raise MismatchError
+        for closer in closers:
+            start = self._cursor.place
+            try:
+                yield from self._expect([closer], or_end=True)
+            except MismatchError:
+                self._cursor.place = start
                 self._repair = self._repair or "missing_closer"
 
     def _name(self) -> Reading[str]:
@@ -179,7 +217,7 @@ class CallReader:
         *before, _, after = split(self._dialect.argument)
         opener, closer = atoms(before[0])[0], atoms(after)[0]
         closers = Markers(closer)
-        arguments = {}
+        arguments: Json = {}
         while True:
             yield from cursor.skip_space()
             if not (yield from cursor.peek([opener])):
@@ -247,10 +285,7 @@ def _typed(text: str, key: str, is_string: str | None, schema: Json) -> Any:
     if is_string == "true":
         return text
     declared = resolve(schema, schema)
-    properties = declared.get("properties")
-    node = (
-        properties[key] if isinstance(properties, dict) and key in properties else declared.get("additionalProperties")
-    )
+    node = properties_of(declared).get(key, declared.get("additionalProperties"))
     options = list(branches(node, schema))
     if is_string is None and all(option.get("type") == "string" for option in options):
         return text

@@ -63,6 +63,13 @@ class Cursor:
         self.place += len(found or "")
         return found
 
+    def take_unfinished(self, expected: str) -> bool:
+        """After `take` has failed: moves to the end, if the rest is nothing or the first part of `expected`."""
+        unfinished = expected.startswith(self._ahead(len(expected)))
+        if unfinished:
+            self.place = self._length
+        return unfinished
+
     def span(self, characters: re.Pattern[str]) -> Reading[str]:
         """Moves past a run, given as a character class and a star."""
         start = self.place

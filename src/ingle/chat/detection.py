@@ -94,7 +94,8 @@ def _variants(turn: str, calls: list[Json]) -> Iterator[Dialect]:
 
 
 def _cores(turn: str, calls: list[Json]) -> Iterator[tuple[Dialect, list[tuple[int, int]]]]:
-    spans, keys = [], HERMES.keys
+    spans: list[tuple[int, int]] = []
+    keys = HERMES.keys
     for brace in re.finditer("{", turn):
         with suppress(ValueError, RecursionError, KeyError, IndexError):
             value, end = json.JSONDecoder().raw_decode(turn, brace.start())

@@ -43,6 +43,7 @@ class Dialect:
     codec: Literal["json", "tagged", "python", "gemma"] = "json"
     argument: str = ""  # the pattern of one tagged argument
     keys: tuple[str, str] = ("name", "arguments")  # of «object»
+    id_marker: str = ""  # begins «id», which a model may leave out
     sign: str = ""  # text that gives away a template which writes no calls
 
     @cached_property
@@ -66,7 +67,7 @@ class Dialect:
 
     @cached_property
     def literals(self) -> list[str]:
-        patterns = (self.open, self.call, self.separator or "", self.close, self.argument)
+        patterns = (self.open, self.call, self.separator or "", self.close, self.argument, self.id_marker)
         quotes = [GEMMA.quote] if self.codec == "gemma" else []
         return [literal for pattern in patterns for literal in split(pattern)[::2]] + quotes
 
@@ -77,7 +78,7 @@ class Dialect:
                 self.spelled_call,
                 name=call["function"]["name"],
                 arguments=self._write_arguments(call["function"]["arguments"]),
-                id=call["id"],
+                id=self.id_marker + call["id"],
                 index=str(index),
             )
             for index, call in enumerate(calls)
@@ -126,7 +127,7 @@ DIALECTS = (
     Dialect("mistral-nemo", "«object»", open="[TOOL_CALLS][", separator=", ", close="]"),
     Dialect("granite", "«object»", open="<|tool_call|>[", separator=", ", close="]"),
     Dialect("ministral", "[TOOL_CALLS]«name»[ARGS]«arguments»"),
-    Dialect("mistral-small", "[TOOL_CALLS]«name»[CALL_ID]«id»[ARGS]«arguments»"),
+    Dialect("mistral-small", "[TOOL_CALLS]«name»«id»[ARGS]«arguments»", id_marker="[CALL_ID]"),
     Dialect(
         "deepseek-v3.1",
         "<｜tool▁call▁begin｜>«name»<｜tool▁sep｜>«arguments»<｜tool▁call▁end｜>",

@@ -40,6 +40,7 @@ class ChatFormat:
         self._source = template_source
         self._dialect = dialect
         self._vocabulary = lru_cache(maxsize=4)(partial(Vocabulary, tokenizer))
+        self._plan_reply = lru_cache(maxsize=16)(plan_reply)  # an agent offers the same tools turn after turn
 
     @cached_property
     def template(self) -> "ChatTemplate":
@@ -93,7 +94,7 @@ class ChatFormat:
         spelled = "\0".join(markers_of(syntax))
         vocabulary = self._vocabulary(frozenset(text for text in self._tokenizer.special_tokens if text in spelled))
         calls_barred = bool(options.tools) and not syntax.offer.tools
-        start = plan_reply(vocabulary, syntax, answer_grammar(options), budget, calls_barred)
+        start = self._plan_reply(vocabulary, syntax, answer_grammar(options), budget, calls_barred)
         return partial(StagedConstraint, vocabulary, start) if start.grammar or start.exits else lambda: None
 
     @cached_property

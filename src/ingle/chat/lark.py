@@ -4,7 +4,9 @@ import json
 from collections.abc import Iterable
 
 from ingle.chat.data import Json
+from ingle.chat.depth import check_lark, check_schema
 from ingle.chat.schemas import enforceable, read_schema
+from ingle.engine.constraints import grammar_error
 from ingle.errors import GrammarError
 from ingle.options import Options
 
@@ -12,6 +14,8 @@ MAX_GRAMMAR_CHARACTERS = 1 << 20  # for a regex, a grammar, or one schema as JSO
 
 # One fixed layout makes punctuation and keys forced tokens, and leaves a small model no whitespace to loop in.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Masks then allow any tokens for fixed text, and the constraint decides how much of it to force.
+_ANY_SPELLING = '%llguidance {"no_forcing": true}'
 
 
 class Lark:
@@ -36,12 +40,26 @@ class Lark:
         self._lines.append(f"T{len(self._lines)}: {body}")
         return f"T{len(self._lines) - 1}"
 
+    def shortest(self, terminal: str) -> str:
+        """A rule that ends as soon as the terminal matches."""
+        name = self.reserve()
+        self._lines[-1] = f"{name}[lazy]: {terminal}"
+        return name
+
     def json(self, schema: Json) -> str:
         return self.rule(f"%json {json_grammar(schema)}")
 
+    def check(self, start: str) -> None:
+        from llguidance import LLMatcher
+
+        check_lark("\n".join(line for line in self._lines if ": %json " not in line))
+        failed, messages = LLMatcher.validate_grammar_with_warnings(self.grammar(start))
+        if failed:
+            raise grammar_error(messages[0])
+
     def grammar(self, start: str, answer: str | None = None) -> str:
         """The whole grammar. `start` may refer to `answer`, itself in Lark, as @answer."""
-        grammars = [{"lark_grammar": "\n".join([f"start: {start}", *self._lines])}]
+        grammars = [{"lark_grammar": "\n".join([_ANY_SPELLING, f"start: {start}", *self._lines])}]
         if answer:
             grammars.append({"name": "answer", "lark_grammar": answer})
         return json.dumps({"grammars": grammars})
@@ -58,6 +76,7 @@ def regex(pattern: str) -> str:
 
 
 def json_grammar(schema: Json) -> str:
+    check_schema(schema)
     try:
         source = json.dumps(schema | {"x-guidance": _JSON_LAYOUT | schema.get("x-guidance", {})}, allow_nan=False)
     except ValueError as error:
@@ -77,9 +96,11 @@ def answer_grammar(options: Options) -> str | None:
 
     source = _bounded("grammar", options.grammar).removeprefix("\ufeff").replace("\r\n", "\n")
     try:
-        return any_to_lark(source + "\n")
+        source = any_to_lark(source + "\n")
     except Exception as error:  # the converter raises plain Exception
         raise GrammarError(f"the grammar is neither Lark with a `start` rule nor valid GBNF: {error}") from error
+    check_lark(source)
+    return source
 
 
 def _bounded(what: str, source: str) -> str:

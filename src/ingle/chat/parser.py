@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from ingle.chat.calls import BARE_TRIGGERS, CallReader, MismatchError
+from ingle.chat.calls import BARE_TRIGGERS, NOT_OFFERED, CallReader, MismatchError
 from ingle.chat.cursor import Cursor, Markers, Reading
 from ingle.chat.dialects import HARMONY, Dialect, Reasoning
 from ingle.chat.tools import Offer
@@ -150,9 +150,13 @@ class ReplyParser:
                 channel, marker = self._text, ""
                 continue
             if marker not in BARE_TRIGGERS:
+                start = self._cursor.place
                 found = yield from self._attempt(self._header(channel is self._reasoning), channel, marker)
                 if isinstance(found, ToolCall):
                     self._emit(found)
+                elif found == NOT_OFFERED:
+                    channel = self._text
+                    channel.write(self._cursor.since(start))
                 elif found == "final" and self._syntax.verbatim:
                     self._text.cut("")
                     yield from self._cursor.seek(Markers(), self._text.write)

@@ -13,6 +13,7 @@ from jinja2 import TemplateSyntaxError, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import SandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
@@ -27,7 +28,8 @@ SECONDS_PER_ITEM = 0.002  # more for each message and tool
 _MAX_KEPT = 8 * MAX_PROMPT_CHARACTERS  # all that one render writes or stores, through macros and blocks too
 _MAX_INTEGER_BITS = 4096
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-_CONTAINERS = (list, tuple, dict, set, type({}.items()), type({}.values()))
+_LOOP_COUNTERS = frozenset({"index", "index0", "first", "last"})
+_CONTAINERS: tuple[type[Any], ...] = (list, tuple, dict, set, type({}.items()), type({}.values()))
 # Filters that never look inside their argument's items, and so need no check.
 _SHALLOW_FILTERS = frozenset({"length", "count", "default", "d", "first", "last", "items", "reverse", "attr"})
 _TAKE_WIDTHS = frozenset({"center", "ljust", "rjust", "zfill", "batch", "slice", "to_bytes", "round"})
@@ -99,7 +101,7 @@ class _Meter(threading.local):
             if isinstance(value, str):
                 total += len(value)
             elif isinstance(value, Namespace):
-                waiting.append(object.__getattribute__(value, "_Namespace__attrs"))
+                waiting.append(_members_of(value))
             elif isinstance(value, _CONTAINERS):
                 self.tick()
                 _fit(total := total + 4 * len(value))
@@ -141,6 +143,10 @@ class _Meter(threading.local):
             _fit(size * max(sizes, default=1))
 
 
+def _members_of(namespace: Namespace) -> Any:
+    return object.__getattribute__(namespace, "_Namespace__attrs")
+
+
 def _fit(size: int) -> int:
     if size > MAX_PROMPT_CHARACTERS:
         raise TemplateLimitError(f"the chat template built more than {MAX_PROMPT_CHARACTERS} characters of text")
@@ -159,14 +165,24 @@ class _Metering(NodeTransformer):
                 node.expr = _through("checked", node.expr)
         elif isinstance(node, nodes.Concat):
             return _through("concatenate", nodes.List(node.nodes))
-        elif isinstance(node, nodes.List | nodes.Dict | nodes.Tuple) and getattr(node, "ctx", "load") == "load":
+        elif isinstance(node, nodes.Assign) and isinstance(node.target, nodes.NSRef):
+            owner = nodes.Name(node.target.name, "load")
+            return nodes.ExprStmt(_through("assign", owner, nodes.Const(node.target.attr), node.node))
+        elif isinstance(node, (nodes.List, nodes.Dict, nodes.Tuple)) and getattr(node, "ctx", "load") == "load":
             constant = all(isinstance(item, nodes.Const) for item in node.items)
             return node if constant else _through("checked", node)
         return node
 
 
-def _through(method: str, expression: nodes.Expr) -> nodes.Expr:
-    return nodes.Filter(expression, f"meter.{method}", [], [], None, None)
+def _through(method: str, subject: nodes.Node, *arguments: nodes.Node) -> nodes.Expr:
+    return nodes.Filter(subject, f"meter.{method}", list(arguments), [], None, None)
+
+
+def _assign(owner: Any, key: str, value: Any) -> None:
+    """`{% set owner.key = value %}`, which templates written for llama.cpp also use on messages."""
+    if type(owner) not in (Namespace, dict):
+        raise TypeError("only a namespace or a mapping can be assigned to")
+    owner[key] = value
 
 
 class _GenerationTag(Extension):
@@ -198,6 +214,7 @@ class _Environment(SandboxedEnvironment):
             if name not in _SHALLOW_FILTERS:
                 self.filters[name] = self._guard(name, function)
         self.filters["meter.iterate"] = meter.iterate
+        self.filters["meter.assign"] = _assign
         self.filters["meter.checked"] = meter.checked
         self.filters["meter.concatenate"] = lambda parts: "".join(map(str, meter.checked(parts)))
 
@@ -214,24 +231,29 @@ class _Environment(SandboxedEnvironment):
 
     def _settled(self, value: Any) -> Any:
         """A lazy sequence as a list, which can be measured."""
-        if isinstance(value, Iterator) and not hasattr(value, "index0"):
+        if isinstance(value, Iterator) and not isinstance(value, LoopContext):
             return [self.meter.keep(item) for item in self.meter.iterate(value)]
         return value
 
-    def concat(self, parts: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(self, parts: Iterable[str]) -> str:
         return "".join(self.meter.checked(list(parts)))
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:  # most look-ups; this spares two exceptions
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if type(obj) is Namespace and attribute[0] != "_":
-            return self.getattr(object.__getattribute__(obj, "_Namespace__attrs"), attribute)
-        return super().getattr(obj, attribute)
+        """Most look-ups are of plain data, and can skip the sandbox's slow checks."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            members = obj
+        elif type(obj) is Namespace and not attribute.startswith("_"):
+            members = _members_of(obj)
+        elif type(obj) is LoopContext and attribute in _LOOP_COUNTERS:
+            return getattr(obj, attribute)
+        else:
+            return super().getattr(obj, attribute)
+        return members[attribute] if attribute in members else self.undefined(obj=obj, name=attribute)
 
     def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
         raise SecurityError(f"it reached for the attribute {attribute!r}")
 
-    def call(self, context: Any, function: Any, /, *arguments: Any, **keywords: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Any, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         self.meter.tick()
         method = getattr(function, "__wrapped__", function)  # Jinja wraps str.format
         subject = getattr(method, "__self__", None)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from ingle.chat.data import Json, plain_copy
 from ingle.errors import GrammarError, InvalidRequestError
@@ -11,6 +12,7 @@ _HOLDS_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneO
 _NAMES_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _COMBINERS = frozenset({"anyOf", "oneOf", "allOf", "$ref"})
 _SHAPES_OBJECT = frozenset({"properties", "required", "patternProperties", "minProperties"})
+_LARGEST_BOUND = 2**62  # llguidance counts in 64 bits
 # JSON Schema makes any other format an annotation, as Pydantic's "path" and "password" are.
 _ENFORCED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 
@@ -58,6 +60,10 @@ def map_schema(schema: Any, change: Callable[[Json], Json]) -> Any:
     return change(node)
 
 
+def without(schema: Json, *keywords: str) -> Json:
+    return dict(map_schema(schema, lambda node: {key: value for key, value in node.items() if key not in keywords}))
+
+
 def enforceable(schema: Json) -> Json:
     """The schema as a grammar should see it. Whatever this one admits, the original admits too.
 
@@ -79,8 +85,15 @@ def enforceable(schema: Json) -> Json:
             del node["uniqueItems"]
         if node.get("propertyNames") == {"type": "string"}:
             del node["propertyNames"]
+        if "anyOf" not in node and _are_exclusive(node.get("oneOf"), schema):
+            node["anyOf"] = node.pop("oneOf")
+        for keys, sign in ((("maximum", "exclusiveMaximum"), 1), (("minimum", "exclusiveMinimum"), -1)):
+            for key in keys:
+                if isinstance(node.get(key), int | float) and sign * node[key] > _LARGEST_BOUND:
+                    node[key] = sign * _LARGEST_BOUND
         node.pop("discriminator", None)  # OpenAPI's hint for a `oneOf` that stands without it
-        node.pop("x-guidance", None)
+        for ignored in ("x-guidance", "$id"):  # so that references mean here what they mean to llguidance
+            node.pop(ignored, None)
         return node
 
     def close(node: Json) -> Json:
@@ -95,22 +108,57 @@ def enforceable(schema: Json) -> Json:
     return dict(tidied if merges else map_schema(tidied, close))
 
 
+def _are_exclusive(options: object, root: Json) -> bool:
+    """Whether the options are objects that a required property tells apart, as in a discriminated union."""
+    if not isinstance(options, list) or not options:
+        return False
+
+    def tags(option: Json) -> dict[str, list[Any] | None]:
+        required = option.get("required")
+        if option.get("type") != "object" or not isinstance(required, list):
+            return {}
+        return {
+            key: listed_values(resolve(value, root)) for key, value in properties_of(option).items() if key in required
+        }
+
+    tagged = [tags(resolve(option, root)) for option in options]
+    for key in tagged[0]:
+        if all(each.get(key) for each in tagged):
+            values = [json.dumps(value) for each in tagged for value in each[key] or ()]
+            if len(set(values)) == len(values):
+                return True
+    return False
+
+
+def properties_of(node: Json) -> Json:
+    properties = node.get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def pointed_to(reference: str, root: Json) -> Any:
+    """What a `$ref` names, or None."""
+    target: Any = root if reference.startswith("#") else None
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    return target
+
+
 def resolve(node: Any, root: Json) -> Json:
     """The schema behind any references and single `allOf`s. `{}`, which admits anything, if there is none."""
     for _ in range(32):
         if not isinstance(node, dict):
             break
         if isinstance(reference := node.get("$ref"), str):
-            target: Any = root if reference.startswith("#") else None
-            for step in reference.split("/")[1:]:
-                target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+            target = pointed_to(reference, root)
         elif isinstance(parts := node.get("allOf"), list) and len(parts) == 1:
             target = parts[0]
         else:
             return node
         if not isinstance(target, dict):
             break
-        node = target | {key: value for key, value in node.items() if key not in ("$ref", "allOf")}
+        node = _both(target, {key: value for key, value in node.items() if key not in ("$ref", "allOf")})
     return {}
 
 
@@ -126,7 +174,17 @@ def branches(node: Any, root: Json) -> Iterator[Json]:
             yield node
             continue
         shared = {name: value for name, value in node.items() if name != key}
-        waiting += [shared | ({key: one} if key == "type" else resolve(one, root)) for one in reversed(node[key])]
+        waiting += [_both(shared, {key: one} if key == "type" else resolve(one, root)) for one in reversed(node[key])]
+
+
+def _both(first: Json, second: Json) -> Json:
+    """Two schemas of one value as one. Where they differ in anything but an object's members, the second holds."""
+    merged = first | second
+    if "properties" in merged:
+        merged["properties"] = properties_of(first) | properties_of(second)
+    if isinstance(first.get("required"), list) and isinstance(second.get("required"), list):
+        merged["required"] = first["required"] + second["required"]
+    return merged
 
 
 def json_type(value: object) -> str:

@@ -57,7 +57,7 @@ def _constrained_stage(
     if resumed and reasoning:
         start = f"{text(reasoning.resume) or _LINE_ENDS} {start}"
     if opening:
-        start += " | " + lark.terminal(f"{_BLANK} {text(opening.marker.decode())}")
+        start += " | " + lark.terminal(f"{_BLANK} {text(opening.marker.decode())} {_LINE_ENDS}")
     grammar = vocabulary.compile(lark.grammar(start, None if syntax.offer.required else answer))
     return Stage(grammar, exits=(opening,) if opening else ())
 
@@ -70,7 +70,7 @@ def _call_exits(vocabulary: Vocabulary, syntax: ReplySyntax, calls_barred: bool)
     calls = None
     if syntax.offer.tools:
         lark = Lark()
-        calls = Stage(vocabulary.compile(lark.grammar(calls_rule(lark, dialect, syntax.offer))))
+        calls = Stage(vocabulary.compile(lark.grammar(calls_rule(lark, dialect, syntax.offer, joined_late=True))))
 
     def entry(trigger: str, anchored: bool = False) -> Exit:
         before, found, _ = dialect.opening.partition(trigger)

@@ -4,10 +4,11 @@ import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from ingle.chat.data import Json, plain_copy
-from ingle.chat.schemas import map_schema, schema_of_type
+from ingle.chat.data import Json, dumps, plain_copy
+from ingle.chat.schemas import schema_of_type, without
 from ingle.errors import InvalidRequestError
 
 MAX_TOOLS = 1024
@@ -45,13 +46,23 @@ def read_tools(tools: Sequence[Any] | None) -> dict[str, Tool]:
     return by_name
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Offer:
-    """What a reply may call."""
+    """What a reply may call. Equal offers share a compiled grammar."""
 
     tools: Mapping[str, Tool]
     required: bool = False
     parallel: bool = True
+
+    @cached_property
+    def _key(self) -> str:
+        return dumps([self.required, self.parallel, *(tool.function for tool in self.tools.values())])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Offer) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
 
 
 def read_choice(tools: Mapping[str, Tool], choice: str | Mapping[str, Any], parallel: bool) -> Offer:
@@ -101,7 +112,7 @@ def _describe(function: Callable[..., Any]) -> Json:
     schema = schema_of_type(function, f"tool {name!r}")
     if schema.get("type") == "array":
         raise InvalidRequestError(f"tool {name!r} has positional-only or *args parameters, and calls use keywords")
-    parameters = map_schema(schema, lambda node: {key: value for key, value in node.items() if key != "title"})
+    parameters = without(schema, "title")
     documentation = docstring_parser.parse(inspect.getdoc(original) or "")
     for parameter in documentation.params:
         if parameter.description and parameter.arg_name in parameters.get("properties", {}):

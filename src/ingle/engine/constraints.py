@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from itertools import accumulate
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Protocol
 
@@ -60,6 +61,10 @@ class Vocabulary:
             elif part:
                 tokens += self._encode_plain(part)
         return tokens
+
+    def length_before_open_marker(self, text: bytes) -> int:
+        """The length of `text` without an unfinished marker at its end."""
+        return len(text) - max((_overlap(text, marker.encode()) for marker in self._marker_ids), default=0)
 
     def _encode_plain(self, text: str) -> list[int]:
         wanted = text.encode()
@@ -124,9 +129,20 @@ class _Source(SimpleNamespace):
         return list(self.encode(text))
 
 
+def _overlap(text: bytes, marker: bytes) -> int:
+    """How much of the marker, short of all, ends the text."""
+    return next(length for length in range(len(marker) - 1, -1, -1) if text.endswith(marker[:length]))
+
+
 def _check(matcher: "LLMatcher") -> None:
     if matcher.is_error():
-        raise GrammarError(f"the constraint cannot be enforced: {matcher.get_error().strip()[:600]}")
+        raise grammar_error(matcher.get_error())
+
+
+def grammar_error(message: str) -> GrammarError:
+    """From llguidance's message, less its excerpt of a grammar that the caller may never have seen."""
+    lines = (line.strip() for line in message.splitlines() if not re.match(r"\s*(\d+ \||\^)", line))
+    return GrammarError(f"the constraint cannot be enforced: {' '.join(lines)[:600]}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,9 +199,15 @@ class StagedConstraint:
         self._watch(tokenizer.token_bytes(token))
 
     def forced(self) -> list[int]:
-        if self._matcher and not self._matcher.is_stopped():
-            return self._matcher.compute_ff_tokens()
-        return list(self._closing)
+        if not self._matcher or self._matcher.is_stopped():
+            return list(self._closing)
+        if not (text := self._matcher.compute_ff_bytes()):
+            return []
+        # The start that two markers share must not be spelled out, or neither could be written as its own token.
+        certain = self._vocabulary.length_before_open_marker(text)
+        tokens = self._matcher.compute_ff_tokens()
+        ends = accumulate(len(self._vocabulary.pieces[token]) for token in tokens)
+        return tokens[: sum(end <= certain for end in ends)]
 
     def _enter(self, stage: Stage, replay: bytes, overshoot: bytes) -> None:
         self._stage = stage
@@ -219,7 +241,7 @@ class StagedConstraint:
     def _bar_dead_ends(self, way: Exit, logits: Logits) -> None:
         """Forbids the tokens that would complete the marker and run on into something that its target refuses."""
         if not way.anchored:
-            matched = next(n for n in range(len(way.marker) - 1, -1, -1) if self._tail.endswith(way.marker[:n]))
+            matched = _overlap(self._tail, way.marker)
         elif self._head is not None and way.marker.startswith(self._head):
             matched = len(self._head)
         else:
