@@ -197,7 +197,7 @@ def qwen35(sizes, architecture="qwen35", joined=False):
         if architecture == "qwen35":
             sketch.feed_forward()
         else:
-            sketch.experts(fused="gate_up" if joined else None)
+            sketch.experts()
             sketch.set(expert_shared_feed_forward_length=sizes.expert_hidden)
             sketch.feed_forward("_shexp", sizes.expert_hidden)
             sketch.vector("ffn_gate_inp_shexp.weight", sizes.width, spread=sizes.width**-0.5)
@@ -371,7 +371,7 @@ VARIANTS = {
     "qwen3moe-scaled": qwen3_scaled,
     "qwen35": qwen35,
     "qwen35moe": partial(qwen35, architecture="qwen35moe"),
-    "qwen35moe-joined": partial(qwen35, architecture="qwen35moe", joined=True),
+    "qwen35-joined": partial(qwen35, joined=True),
     "qwen35moe-hadamard": qwen35_hadamard,
     "gpt-oss": gpt_oss,
     "gemma3": gemma3,

@@ -11,7 +11,7 @@ RECORDING = Path(__file__).with_name("llama_cpp_results.npz")
 PROMPT = np.random.RandomState(0).randint(3, Sizes.vocabulary, 330).tolist()
 POSITIONS = [0, 1, 3, 63, 64, 69, 70, 127, 128, 200, 255, 256, 257, 329]  # around the ends of pages, windows and spans
 COLUMNS = slice(None, None, 7)
-ADAPTED, ADAPTER_SCALE = ["llama", "gemma4-small", "qwen35moe-hadamard"], 0.7
+ADAPTED, ADAPTER_SCALE = ["llama", "gemma4-small", "qwen35moe", "qwen3-hadamard"], 0.7
 TEXTS = [PROMPT[:1], PROMPT[:9], PROMPT, PROMPT + PROMPT[:182]]  # for the encoder; the last fills its context
 
 
@@ -19,6 +19,7 @@ def _load(path, **options):
     import llama_cpp
 
     exact = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32, "flash_attn": False}
+    options |= {"yarn_beta_fast": -1.0, "yarn_beta_slow": -1.0}  # from the file, where the binding has defaults
     return llama_cpp.Llama(
         str(path), n_ctx=Sizes.context, n_threads=1, n_threads_batch=1, verbose=False, **exact, **options
     )

@@ -1,24 +1,67 @@
-"""Llama, and the families that differ from it in a detail or two."""
+"""Llama, and the families that differ from it in a detail or two. Any of them may have experts."""
 
-from ingle.models.blocks import gated_feed_forward, heads_of, output_head, self_attention
+from dataclasses import replace
+
+from ingle.errors import ModelFileError
+from ingle.kernels import rowwise
+from ingle.kernels.graph import Rows
+from ingle.models.attention import Attention, window_of
+from ingle.models.decoder import Decoder
+from ingle.models.layer import Layer
 from ingle.models.network import Network
-from ingle.models.rope import rope
+from ingle.models.rope import DEFAULT_BASE, Rope, local_rope, sectioned_rope
 
 
-def llama(net: Network, adjacent_pairs: bool = True, normalise_heads: bool = False) -> None:
-    heads = heads_of(net)
-    x = net.top.embed("token_embd", net.width)
-    turns = rope(net, heads.key_size, adjacent_pairs)
-    for layer in net.layers():
-        attended = self_attention(layer, layer.norm(x, "attn_norm"), heads, turns, normalise_heads)
-        x = layer.project_onto(layer.narrow(x, "stream"), layer.narrow(attended, "attended"), "attn_output")
-        x = layer.project_onto(x, gated_feed_forward(layer, layer.norm(x, "ffn_norm")), "ffn_down")
-    output_head(net, x)
+def llama(net: Network) -> None:
+    Decoder()(net, Attention(Rope(net, adjacent=True)))
 
 
 def qwen2(net: Network) -> None:
-    llama(net, adjacent_pairs=False)
+    """Phi-3 too. Its sliding window is not applied, as in llama.cpp, since published files do not state it reliably."""
+    Decoder()(net, Attention(Rope(net)))
 
 
 def qwen3(net: Network) -> None:
-    llama(net, adjacent_pairs=False, normalise_heads=True)
+    Decoder()(net, Attention(Rope(net), normalise_heads=True))
+
+
+def smollm3(net: Network) -> None:
+    """Every fourth layer has no rope."""
+    rope = Rope(net, adjacent=True)
+    Decoder()(net, lambda layer, x: Attention(rope if (layer.index + 1) % 4 else None)(layer, x))
+
+
+def mistral3(net: Network) -> None:
+    """Queries grow longer with position, which sharpens attention far into a text."""
+    turns = net.number("rope.scaling.yarn_beta_fast", 32.0), net.number("rope.scaling.yarn_beta_slow", 1.0)
+    rope = Rope(net, adjacent=True, turns=turns, log_multiplier=net.number("rope.scaling.yarn_log_multiplier", 0.0))
+    warming = net.number("attention.temperature_scale", 0.0)
+    Decoder()(net, Attention(rope, query_rope=replace(rope, warming=warming) if warming else None))
+
+
+def glm4(net: Network) -> None:
+    sectioned = all(net.size("rope.dimension_sections", 0, least=0, item=i) for i in range(2))
+    rope = sectioned_rope(net, interleaved=False) if sectioned else Rope(net, adjacent=True)
+    Decoder(post_norms=True)(net, Attention(rope))
+
+
+def granite(net: Network) -> None:
+    if not (logit_scale := net.number("logit_scale")):
+        raise ModelFileError(f"the model file's key {net.key('logit_scale')!r} cannot be 0")
+    rope = Rope(net, adjacent=True) if net.metadata.flag(net.key("rope.scaling.finetuned"), True) else None
+    decoder = Decoder(
+        embedding_scale=net.number("embedding_scale", 0.0) or 1.0,
+        residual_scale=net.number("residual_scale", 0.0) or 1.0,
+    )
+    logits = decoder(net, Attention(rope, scale=net.number("attention.scale", 0.0)))
+    rowwise.activate(net.graph, "identity", logits, outer=1 / logit_scale)
+
+
+def gpt_oss(net: Network) -> None:
+    rope, local = Rope(net), local_rope(net, net.number("rope.freq_base", DEFAULT_BASE), scaled=True)
+
+    def attend(layer: Layer, x: Rows) -> Rows:
+        window = window_of(layer, period=2)
+        return Attention(local if window else rope, window=window, sinks=True)(layer, x)
+
+    Decoder("clamped_swiglu", feed_forward_norm="post_attention_norm")(net, attend)

@@ -1,7 +1,8 @@
 """How fast each pair of a head's dimensions turns with position, from the file's rope settings."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,51 +10,97 @@ from numpy.typing import NDArray
 from ingle.errors import ModelFileError, UnsupportedModelError
 from ingle.kernels import rowwise
 from ingle.kernels.graph import Rows
-from ingle.models.network import Network
+from ingle.models.network import MAX_LENGTH, Network
+
+DEFAULT_BASE = 10000.0
 
 
 @dataclass(frozen=True)
 class Rope:
+    """The fields are what differs between families. The angles are laid out on first use."""
+
     net: Network
-    angles: Rows
-    adjacent: bool
+    adjacent: bool = False  # whether a pair is two adjacent values, or one from each half
+    local: bool = False  # for windowed layers, with their own keys, and no divisors
+    scaled: bool = True
+    base: float | None = None
+    turns: tuple[float, float] = (32.0, 1.0)  # over the original context: YaRN blends the pairs between these
+    log_multiplier: float = 0.0
+    warming: float = 0.0  # see the kernel
+    still: Callable[[NDArray[np.int64]], NDArray[np.bool_]] | None = None  # which pairs never turn
+    _angles: dict[int, Rows] = field(default_factory=dict, init=False)
 
     def turn(self, x: Rows, heads: int) -> Rows:
-        if self.angles.width > x.width // heads:
-            raise ModelFileError(f"the rope has {self.angles.width} dimensions, and a head only {x.width // heads}")
-        return rowwise.rotate(self.net.graph, x, heads, self.angles, self.adjacent)
+        graph, size = self.net.graph, x.width // heads
+        if size not in self._angles:
+            self._angles[size] = self._lay_out(size)
+        angles = self._angles[size]
+        if x.batch is not angles.batch:
+            angles = rowwise.take(graph, angles, x.batch, "wanted angles")
+        return rowwise.rotate(graph, x, heads, angles, self.adjacent)
 
+    def _lay_out(self, head_size: int) -> Rows:
+        net = self.net
+        dimensions = net.size("rope.dimension_count", head_size)
+        dimensions = net.size("rope.dimension_count_swa", dimensions) if self.local else dimensions
+        base = net.number("rope.freq_base", DEFAULT_BASE) if self.base is None else self.base
+        if dimensions % 2 or dimensions > head_size or base <= 1:
+            raise ModelFileError(f"heads of {head_size} cannot have a rope of {dimensions} and the base {base}")
+        if self.warming and dimensions < head_size:
+            raise UnsupportedModelError("the native backend scales queries by position only with a rope on whole heads")
+        original = net.size("rope.scaling.original_context_length", 0, least=0, limit=MAX_LENGTH) or net.trained_context
+        pairs, (yarn, factor, magnitude) = dimensions // 2, self._scaling()
+        divisors = None if self.local else self._divisors(pairs, "long" if net.context > original else "short")
 
-def rope(net: Network, head_size: int, adjacent: bool) -> Rope:
-    dimensions, base = net.size("rope.dimension_count", head_size), net.number("rope.freq_base", 10000.0)
-    kind = net.metadata.string(net.key("rope.scaling.type"), "linear")
-    if kind not in ("none", "linear", "yarn", "longrope"):
-        raise UnsupportedModelError(f"the native backend lacks the rope scaling {kind!r}")
-    factor = 1.0 if kind == "none" else net.number("rope.scaling.factor", net.number("rope.scale_linear", 0.0)) or 1.0
-    original = net.size("rope.scaling.original_context_length", net.trained_context, limit=2**31)
-    if dimensions % 2 or base <= 1 or factor < 0:
-        raise ModelFileError(f"the rope cannot have {dimensions} dimensions, the base {base} and the factor {factor}")
-    pairs, magnitude = dimensions // 2, net.number("rope.scaling.attn_factor", 1.0)
-    if kind == "yarn" and factor > 1:
-        magnitude *= 1 + 0.1 * math.log(factor)
-
-    # Llama 3 and LongRoPE files give each pair a divisor of its own.
-    stored = {name: f"rope_{name}.weight" for name in ("freqs", "factors_long", "factors_short")}
-    readers = {name: net.tensors.floats(tensor, pairs) for name, tensor in stored.items() if tensor in net.tensors}
-    divisors = readers.get("freqs") or readers.get("factors_long" if net.context > original else "factors_short")
-
-    def pair_turning(times: float) -> float:
-        """Which pair makes this many turns over the original context."""
-        return pairs * math.log(original / (times * math.tau)) / math.log(base)
-
-    def speeds() -> NDArray[np.float64]:
-        index = np.arange(pairs)
-        stretched = np.ones(pairs)  # how far each pair is slowed by the factor: YaRN spares the fast ones
-        if kind == "yarn":
-            low, high = max(0, math.floor(pair_turning(32))), min(dimensions - 1, math.ceil(pair_turning(1)))
-            stretched = np.clip((index - low) / max(0.001, high - low), 0, 1)
-        with np.errstate(all="ignore"):  # a damaged divisor
+        def speeds() -> NDArray[np.float64]:
+            index = np.arange(pairs)
+            stretched = np.ones(pairs)  # how far each pair is slowed by the factor: YaRN spares the fast ones
+            if yarn:
+                fast, slow = (pairs * math.log(original / (turns * math.tau), base) for turns in self.turns)
+                low, high = max(0.0, np.floor(fast)), min(dimensions - 1.0, np.ceil(slow))
+                stretched = np.clip((index - low) / max(0.001, high - low), 0, 1)
             result: NDArray[np.float64] = base ** (-index / pairs) * (1 - stretched + stretched / factor)
-            return result / divisors() if divisors else result
+            if self.still:
+                result[self.still(index)] = 0
+            with np.errstate(all="ignore"):  # a damaged divisor
+                return result / divisors() if divisors else result
 
-    return Rope(net, rowwise.angles(net.graph, pairs, speeds, magnitude), adjacent)
+        return rowwise.angles(net.graph, pairs, speeds, magnitude, self.warming, original)
+
+    def _scaling(self) -> tuple[bool, float, float]:
+        """Whether it is YaRN, the factor by which positions are slowed, and the length of the turned vectors."""
+        net = self.net
+        net.require("rope.scaling.type", "linear", "none", "yarn", "longrope")
+        kind = net.metadata.string(net.key("rope.scaling.type"), "linear")
+        factor = net.number("rope.scaling.factor", net.number("rope.scale_linear", 0.0)) if kind != "none" else 0.0
+        factor, magnitude = factor or 1.0, net.number("rope.scaling.attn_factor", 1.0)
+        if kind == "yarn":
+            if factor < 1 or not all(self.turns):
+                raise ModelFileError(f"YaRN cannot have the factor {factor} and the betas {self.turns}")
+            growth = 0.1 * math.log(factor)
+            magnitude *= (1 + growth * self.scaled) / (1 + growth * self.log_multiplier)
+        return kind == "yarn", factor if self.scaled else 1.0, magnitude
+
+    def _divisors(self, pairs: int, reach: str) -> Callable[[], NDArray[np.float32]] | None:
+        """Llama 3, LongRoPE and Gemma 4 files give each pair a divisor of its own."""
+        tensors = self.net.tensors
+        stored = {name: f"rope_{name}.weight" for name in ("freqs", "factors_long", "factors_short")}
+        readers = {name: tensors.floats(tensor, pairs) for name, tensor in stored.items() if tensor in tensors}
+        return readers.get("freqs") or readers.get(f"factors_{reach}")
+
+
+def local_rope(net: Network, base: float = DEFAULT_BASE, scaled: bool = False) -> Rope:
+    return Rope(net, local=True, scaled=scaled, base=net.number("rope.freq_base_swa", base))
+
+
+def sectioned_rope(net: Network, interleaved: bool) -> Rope:
+    """For images, pairs are shared out among four coordinates. Text has its position in three, and 0 in the last."""
+    sections = np.array([net.size("rope.dimension_sections", least=0, item=i) for i in range(4)])
+    if not sections.any():
+        raise ModelFileError("the rope's sections are all empty")
+
+    def still(pairs: NDArray[np.int64]) -> NDArray[np.bool_]:
+        sector = pairs % sections.sum()
+        return np.asarray(sector >= (3 * sections[sector % 3] if interleaved else sections[:3].sum()))
+
+    return Rope(net, still=still)

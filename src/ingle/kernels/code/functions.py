@@ -3,7 +3,7 @@
 import math
 
 from ingle.jit.native import fma
-from ingle.jit.tiles import ROUNDER, bits_of, from_bits, maximum, minimum
+from ingle.jit.tiles import ROUNDER, bits_of, from_bits, magnitude_bits, maximum, minimum
 from ingle.jit.tracing import Tile, traced
 
 LOG2_E = math.log2(math.e)
@@ -27,3 +27,36 @@ def sigmoid(x: Tile) -> Tile:
 
 def silu(x: Tile) -> Tile:
     return x * sigmoid(x)
+
+
+def identity(x: Tile) -> Tile:
+    return x
+
+
+def tanh(x: Tile) -> Tile:
+    return 2.0 * sigmoid(2.0 * x) - 1.0
+
+
+def gelu(x: Tile) -> Tile:
+    """The form with a hyperbolic tangent."""
+    return x * sigmoid(x * fma(x * x, 0.044715, 1.0) * math.sqrt(8 / math.pi))
+
+
+def _log1p(x: Tile) -> Tile:
+    """For x from 0 to 1, by the series of 2 * atanh(z)."""
+    z = x / (2.0 + x)
+    series: Tile = 2 / 13
+    for power in range(11, 0, -2):
+        series = fma(series, z * z, 2 / power)
+    return series * z
+
+
+@traced
+def log(x: Tile) -> Tile:
+    """For positive x."""
+    bits = bits_of(x)
+    return ((bits >> 23) - 127) * math.log(2) + _log1p(from_bits(bits & 0x7FFFFF | 0x3F800000) - 1.0)
+
+
+def softplus(x: Tile) -> Tile:
+    return maximum(0.0, x) + _log1p(exp2(from_bits(magnitude_bits(x)) * -LOG2_E))

@@ -2,18 +2,24 @@
 
 import math
 
+from ingle.jit.tiles import to_float
 from ingle.jit.tracing import F32, I64, Bytes, Function
+from ingle.kernels.code.functions import log
 
 
 def angles() -> Function:
-    """`speeds` are in 2**-64 turns per position, so that whole turns drop out exactly as the product overflows."""
+    """`speeds` are in 2**-64 turns per position, so that whole turns drop out exactly as the product overflows.
+
+    The magnitude grows by `warming` times the logarithm of how many `period`s of positions have begun.
+    """
 
     def kernel(
-        first: int, last: int, scratch: Bytes, speeds: I64, pairs: int, magnitude: float, positions: I64, out: F32,
-        out_stride: int,
+        first: int, last: int, scratch: Bytes, speeds: I64, pairs: int, magnitude: float, warming: float,
+        period: int, positions: I64, out: F32, out_stride: int,
     ) -> None:  # fmt: skip
         for row in range(first, last):
             target, position = out + row * out_stride, positions[row]
+            length = magnitude * (1 + warming * log(to_float(position // period + 1)))
             for pair in range(pairs):
                 # The series for a sixteenth of the angle, and then four doublings.
                 x = (speeds[pair] * position) * (math.tau / 2.0**68)
@@ -22,7 +28,7 @@ def angles() -> Function:
                 cosine = 1 + square * (-1 / 2 + square * (1 / 24 + square * (-1 / 720 + square * (1 / 40320))))
                 for _ in range(4):
                     sine, cosine = 2 * sine * cosine, cosine * cosine - sine * sine
-                target[pair], target[pairs + pair] = cosine * magnitude, sine * magnitude
+                target[pair], target[pairs + pair] = cosine * length, sine * length
 
     return kernel
 

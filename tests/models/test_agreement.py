@@ -1,0 +1,44 @@
+"""Every family against llama.cpp's recorded results."""
+
+import numpy as np
+import pytest
+
+from ingle.models.families import FAMILIES
+from tests.models.feeding import logits_of
+from tests.models.random_files import VARIANTS, sketch_of, write_adapter
+from tests.models.record import ADAPTED, ADAPTER_SCALE, COLUMNS, POSITIONS, PROMPT, RECORDING, TEXTS
+
+TOLERANCE = 0.01  # results have a spread of about 1; llama.cpp's GELU and the recording have float16's precision
+
+
+@pytest.fixture(scope="module")
+def recorded():
+    with np.load(RECORDING) as results:
+        return dict(results)
+
+
+def test_every_family_has_a_file():
+    assert {sketch_of(variant).architecture for variant in VARIANTS} == set(FAMILIES)
+
+
+@pytest.mark.parametrize("variant", [variant for variant in VARIANTS if variant != "bert"])
+def test_logits(variant, run, path_of, recorded):
+    assert recorded[variant].std() > 0.5
+    logits = logits_of(run(path_of(variant)), PROMPT)
+    np.testing.assert_allclose(logits[POSITIONS, COLUMNS], recorded[variant], atol=TOLERANCE)
+
+
+@pytest.mark.parametrize("variant", ADAPTED)
+def test_adapter(variant, run, path_of, recorded, tmp_path):
+    runner = run(path_of(variant), adapters={"style": write_adapter(tmp_path / "lora.gguf", variant)})
+    assert np.abs(recorded[f"{variant}-lora"] - recorded[variant]).mean() > 10 * TOLERANCE
+    for scales, expected in (({"style": ADAPTER_SCALE}, f"{variant}-lora"), ({}, variant)):
+        logits = logits_of(runner, PROMPT, runner.create(scales))
+        np.testing.assert_allclose(logits[POSITIONS, COLUMNS], recorded[expected], atol=TOLERANCE)
+
+
+def test_encoder_takes_its_whole_context_whatever_the_batch_size(run, path_of, recorded):
+    runner = run(path_of("bert"), batch_size=16)
+    together = runner.embed(TEXTS)
+    np.testing.assert_allclose(together, recorded["bert"], atol=TOLERANCE)
+    assert np.array_equal(together, np.concatenate([runner.embed([text]) for text in TEXTS]))
