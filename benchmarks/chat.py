@@ -61,7 +61,11 @@ def decoding(model, tokens):
 def validity(model, count):
     variants = {
         "schema": {"schema": CITY},
-        "required": {"tools": [tool("add_city"), tool("add_town")], "tool_choice": "required"},
+        "required": {
+            "tools": [tool("add_city"), tool("add_town")],
+            "tool_choice": "required",
+            "parallel_tool_calls": False,
+        },
     }
     for name, options in variants.items():
         finished, started = [], 0

@@ -102,6 +102,11 @@ def test_an_untidy_agent_history_loses_nothing(template):
     assert (history, tools) == before
 
 
+@pytest.mark.parametrize("name", DIGESTS)
+def test_a_result_whose_call_was_trimmed_away_is_kept(template):
+    assert "Piece" in template.render([say("user", "Hi"), say("assistant", "Hm"), say("tool", "Piece")], [WEATHER])
+
+
 @pytest.mark.parametrize("name", DIALECTS)
 def test_a_rendered_turn_parses_back(name, template):
     dialect, end = DIALECTS[name]

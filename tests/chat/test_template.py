@@ -69,8 +69,9 @@ def test_calls_are_split_across_turns_and_foreign_ids_shortened():
     )
 
 
-def test_a_template_without_tool_support_gets_a_generic_prompt_and_dialect():
-    template = ChatTemplate(ALTERNATING)
+@pytest.mark.parametrize("source", [ALTERNATING, "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}"])
+def test_a_template_without_tool_support_gets_a_generic_prompt_and_dialect(source):
+    template = ChatTemplate(source)
     prompt = template.render(
         [QUESTION, say("assistant", None, tool_calls=[call("1", k=1)]), say("tool", "R")], [WEATHER]
     )

@@ -83,4 +83,6 @@ def test_reasoning_within_a_budget_then_the_schema(smollm_path):
 def test_the_example_runs_a_tool_loop(smollm_path, capsys, monkeypatch):
     monkeypatch.setattr(ingle, "load", partial(ingle.load, threads=1))
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "tool_loop.py"))["main"](str(smollm_path))
-    assert "-> It is 7 degrees Celsius in Oslo." in capsys.readouterr().out
+    first, *_, last = capsys.readouterr().out.splitlines()
+    assert first.endswith("-> It is 7 degrees Celsius in Oslo.")
+    assert last == "Answer(city='Oslo', degrees_celsius=7)"

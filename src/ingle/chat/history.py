@@ -55,7 +55,9 @@ def _adapt_calls(history: list[Json], traits: Traits, strict: bool) -> list[Json
         history = list(_one_call_per_turn(history))
     short_ids = traits.arguments and not traits.any_id
     names = {}
+    follows_call = False  # not so for a result whose call was trimmed from the history
     for message in history:
+        follows_call = "tool_calls" in message or (follows_call and message["role"] == "tool")
         for call in message.get("tool_calls", ()):
             names[call["id"]] = call["function"]["name"]
             if short_ids:
@@ -70,7 +72,7 @@ def _adapt_calls(history: list[Json], traits: Traits, strict: bool) -> list[Json
                 message.setdefault("name", names.get(message.get("tool_call_id"), "tool"))
             if short_ids:
                 message["tool_call_id"] = _short_id(message.get("tool_call_id", ""))
-            if not traits.results or (strict and not names):
+            if not (traits.results if follows_call else traits.results_without_calls and not strict):
                 message.update(role="user", content=f"<tool_response>\n{message['content']}\n</tool_response>")
     return history
 
@@ -111,11 +113,11 @@ def _adapt_system(history: list[Json], traits: Traits) -> list[Json]:
     if history[0]["role"] != "system":
         return history
     users = [message for message in history if message["role"] == "user"]
-    if not traits.system:
+    if not traits.system or not (users or traits.system_before_result):
         if history[1:2] != users[:1] or not users:
             return [history[0] | {"role": "user"}, *history[1:]]
         host = users[0]
-    elif users and history[-1]["role"] == "tool" and not traits.system_before_result:
+    elif history[-1]["role"] == "tool" and not traits.system_before_result:
         host = users[-1]
     else:
         return history

@@ -65,7 +65,15 @@ class Traits:
 
     @cached_property
     def results(self) -> bool:
+        """False too for a template that knows no tools and prints any role: its model never saw this one."""
+        history = [_say("user", "Question0"), _say("assistant", "Answer0"), _say("stranger", "Result0")]
+        if not self.lists_tools and not self.arguments and "stranger" in self._try(history, self.no_tools):
+            return False
         return "Result0" in self._exchange(CALLS[:1], self.arguments)
+
+    @cached_property
+    def results_without_calls(self) -> bool:
+        return self.results and "Result0" in self._exchange(CALLS[:1], None)
 
     @cached_property
     def any_id(self) -> bool:
