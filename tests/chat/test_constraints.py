@@ -113,7 +113,7 @@ def test_schema_keywords(schema, good, bad):
         {"regex": r"^(yes|no) \d+$"},
         {"grammar": 'root ::= ("yes" | "no") " " [0-9]+'},
         {"grammar": '\ufeff# saved on Windows\r\nroot ::= word " " [0-9]+\r\n\r\nword ::= "yes" | "no"\r\n'},
-        {"grammar": 'start: ("yes" | "no") " " /[0-9]+/'},
+        {"grammar": 'start: WORD " " /[0-9]+/\rWORD: "yes" | "no"'},
     ],
 )
 def test_regex_and_grammar(options):

@@ -1,6 +1,7 @@
 """Writing grammars in llguidance's Lark, and the grammar that a request's `schema`, `regex` or `grammar` asks for."""
 
 import json
+import re
 from collections.abc import Iterable
 
 from ingle.chat.data import Json
@@ -94,7 +95,7 @@ def answer_grammar(options: Options) -> str | None:
         return None
     from llguidance.gbnf_to_lark import any_to_lark
 
-    source = _bounded("grammar", options.grammar).removeprefix("\ufeff").replace("\r\n", "\n")
+    source = re.sub(r"\r\n?", "\n", _bounded("grammar", options.grammar).removeprefix("\ufeff"))
     try:
         source = any_to_lark(source + "\n")
     except Exception as error:  # the converter raises plain Exception
