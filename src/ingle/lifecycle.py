@@ -2,8 +2,7 @@
 
 import dataclasses
 import enum
-import os
-import threading
+import gc
 import time
 import weakref
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from ingle.backends.protocol import Backend, Description, Provider, Settings
 from ingle.chat.format import ChatFormat
 from ingle.config import Config
 from ingle.engine.drafting import DraftModel
+from ingle.engine.locks import ProcessLock
 from ingle.engine.loop import Engine
 from ingle.errors import InvalidRequestError, ModelFileError, StateError, UnsupportedModelError
 from ingle.gguf.reader import ModelFile
@@ -51,7 +51,7 @@ class Lifecycle:
     def __init__(self, path: Path, config: Config, state: State) -> None:
         self._path, self._config = path, config
         self._settings = config.backend_settings()
-        self._lock, self._pid = threading.RLock(), os.getpid()
+        self._lock = ProcessLock()
         self._language: Language | None = None
         self._weights: _Weights | None = None
         self._engine: Engine | None = None
@@ -81,7 +81,7 @@ class Lifecycle:
         """When cold, read from the file's header on first use."""
         if language := self._language:
             return language
-        with self._exclusively():
+        with self._lock():
             if self._language is None:
                 with self._reopened() as file:
                     self._language = self._read_language(file)
@@ -93,13 +93,13 @@ class Lifecycle:
         return sum(times)
 
     def warm(self) -> None:
-        with self._exclusively():
+        with self._lock():
             if self._weights is None:
                 with self._reopened() as file:
                     self._load(file)
 
     def activate(self) -> None:
-        with self._exclusively():
+        with self._lock():
             if self._weights is None:
                 raise StateError("a cold model cannot be activated; call warm() first")
             if self._engine is None:
@@ -109,14 +109,14 @@ class Lifecycle:
                 self._when_dropped = weakref.finalize(self, engine.close_soon)
 
     def deactivate(self) -> None:
-        with self._exclusively():
+        with self._lock():
             if self._engine:
                 self._engine.close()
                 self._when_dropped.detach()
                 self._engine = None
 
     def unload(self) -> None:
-        with self._exclusively():
+        with self._lock():
             self.deactivate()
             weights, self._weights, self._language = self._weights, None, None
             self._load_times.clear()
@@ -124,11 +124,7 @@ class Lifecycle:
                 weights.backend.close()
                 if weights.draft:
                     weights.draft.close()
-
-    def _exclusively(self) -> threading.RLock:
-        if self._pid != os.getpid():  # the thread that held the lock at a fork is not here to release it
-            self._lock, self._pid = threading.RLock(), os.getpid()
-        return self._lock
+                gc.collect()  # finished requests and compiled grammars hold the tokenizer in cycles
 
     @contextmanager
     def _timed(self, done: str) -> Iterator[None]:
@@ -180,7 +176,8 @@ class Lifecycle:
             else:
                 with ModelFile(resolve(self._config.draft, self._config.progress)) as draft_file:
                     _check_vocabularies(file, draft_file)
-                    _, draft_provider, small = registry.choose(self._config.backend, draft_file, self._settings)
+                    plain = dataclasses.replace(self._settings, adapters={})
+                    _, draft_provider, small = registry.choose(self._config.backend, draft_file, plain)
                     settings, draft_settings = _divide_cache(self._settings, self.info, small)
                     backend = _load_weights(provider, file, description, settings)
                     on_failure.callback(backend.close)

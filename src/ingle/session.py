@@ -1,7 +1,6 @@
 """A conversation that keeps its history and its KV cache between turns."""
 
 import copy
-import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from ingle import checks, session_file
 from ingle.engine import tasks
+from ingle.engine.locks import ProcessLock
 from ingle.engine.loop import Engine
 from ingle.engine.prefix_cache import Pin
 from ingle.errors import InvalidRequestError, StateError
@@ -44,17 +44,17 @@ class Session:
         self._history: list[Message] = list(self._opening)
         self._turn: _Turn | None = None  # the latest, not yet part of `_history`
         self._closed = False
-        self._lock = threading.RLock()
+        self._lock = ProcessLock()
 
     @property
     def messages(self) -> list[Message]:
         """A copy of the history, without a turn that is still running. Assign to replace it."""
-        with self._lock:
+        with self._lock():
             return copy.deepcopy(self._history + self._turn_messages())
 
     @messages.setter
     def messages(self, messages: Sequence[Mapping[str, Any]]) -> None:
-        with self._lock:
+        with self._lock():
             self._settle()
             self._history = _own_copy(messages)
 
@@ -67,7 +67,7 @@ class Session:
         if isinstance(message, str):
             message = {"role": "user", "content": message}
         said = _own_copy([message] if isinstance(message, Mapping) else message)
-        with self._lock:
+        with self._lock():
             self._settle()
             stream = self._model._stream_chat(self._history + said, {**self._options, **options}, self._pin)
             self._turn = _Turn(said, stream._transcript)
@@ -75,14 +75,14 @@ class Session:
 
     def clear(self) -> None:
         """Starts again from the system message."""
-        with self._lock:
+        with self._lock():
             self._settle()
             self._reset(self._opening)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes the history and the KV state to one file that only its owner can read."""
         target = checks.path("path", path)
-        with self._lock:
+        with self._lock():
             self._settle()
             engine = self._model._engine_if_active()
             snapshot = engine.run(partial(tasks.snapshot, pin=self._pin)) if engine else None
@@ -91,7 +91,7 @@ class Session:
     def restore(self, path: str | PathLike[str]) -> None:
         """Replaces the conversation with a saved one. KV state that does not fit this model is computed again."""
         messages, snapshot = session_file.read(checks.path("path", path))
-        with self._lock:
+        with self._lock():
             self._settle()
             self._reset(messages)
             self._opening = [message for message in messages[:1] if message.get("role") == "system"]
@@ -101,7 +101,7 @@ class Session:
 
     def close(self) -> None:
         """Cancels a running turn and releases the KV cache. `messages` can still be read."""
-        with self._lock:
+        with self._lock():
             if self._turn:
                 self._turn.transcript.request.end("cancelled")
             with suppress(StateError):  # closed already

@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import Any, Self
 
+from ingle.engine.locks import ProcessLock
 from ingle.engine.loop import Engine
 from ingle.engine.request import Listeners
 from ingle.reply import Event, Reply
@@ -24,7 +25,7 @@ class Stream:
         self._transcript, self._request, self._engine = transcript, transcript.request, engine
         self._model = model  # dropping the model would end the stream
         self._positions = {"text": 0, "events": 0}
-        self._reading = threading.Lock()
+        self._reading = ProcessLock()
 
     @property
     def done(self) -> bool:
@@ -136,7 +137,7 @@ class Stream:
     def _take(self, view: str) -> Event | None:
         self._transcript.catch_up()
         events = self._transcript.events
-        with self._reading:
+        with self._reading():
             while self._positions[view] < len(events):
                 event = events[self._positions[view]]
                 self._positions[view] += 1

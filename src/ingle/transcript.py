@@ -1,11 +1,11 @@
 """Turns a request's pieces of text into events and a reply, on the reader's thread and never the engine's."""
 
 import dataclasses
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from ingle.engine.locks import ProcessLock
 from ingle.engine.request import Choice, Piece, Request
 from ingle.engine.scheduler import as_error
 from ingle.errors import Error
@@ -48,7 +48,7 @@ class Transcript:
         self._model, self._preparation = model, preparation
         self._tracks = [_Track(new_parser()) for _ in request.choices]
         self._pieces_read = 0
-        self._lock = threading.RLock()
+        self._lock = ProcessLock()
         self._outcome: tuple[Reply, Error | None] | None = None
 
     @property
@@ -56,14 +56,14 @@ class Transcript:
         return self._pieces_read < len(self.request.pieces)
 
     def catch_up(self) -> None:
-        with self._lock:
+        with self._lock():
             while self.behind:
                 self._pieces_read += 1
                 self._read(self.request.pieces[self._pieces_read - 1])
 
     def outcome(self) -> tuple[Reply, Error | None]:
         """The reply of a request that is done, and the error that ended it, if one did."""
-        with self._lock:
+        with self._lock():
             if self._outcome is None or (self.cancelled and self._outcome[0].finish_reason != "cancelled"):
                 self._outcome = self._conclude()
             return self._outcome
@@ -87,7 +87,7 @@ class Transcript:
     def _conclude(self) -> tuple[Reply, Error | None]:
         request = self.request
         self.catch_up()
-        with request.lock:  # the engine notes the last token's time just after it ends the request
+        with request.lock():  # the engine notes the last token's time just after it ends the request
             error, metrics = request.error, self._metrics()
         choices = []
         for choice in request.choices:

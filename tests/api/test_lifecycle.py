@@ -132,6 +132,14 @@ def test_unloading_leaves_no_thread_and_old_streams_hold_no_weights(scripted_fil
     assert (threading.active_count(), len(backends)) == (threads, 0)
 
 
+def test_unloading_frees_the_tokenizer_even_after_a_constraint(load):
+    model = load()
+    tokenizer = weakref.ref(model.tokenizer)
+    model.complete("x", regex="a+", max_tokens=2)
+    model.unload()
+    assert tokenizer() is None
+
+
 def test_a_dropped_model_stops_its_thread_once_its_streams_are_gone(scripted_file, monkeypatch):
     monkeypatch.setattr(registry, "find", lambda _: Scripted())
     before = set(threading.enumerate())
@@ -164,7 +172,13 @@ def test_the_interpreter_exits_quietly_with_streams_open(scripted_file):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
 def test_a_forked_child_gets_a_clear_error_and_can_activate_again(scripted_file):
     script = """
+import threading
+from ingle.engine.sampler import Sampler
+sample, sampling = Sampler.sample, threading.Barrier(2)
+Sampler.sample = lambda *_: (sampling.wait(), sampling.wait())[0]  # forks while the engine holds the request's lock
 stream = model.stream_complete([1])
+sampling.wait()
+Sampler.sample = sample
 if os.fork() == 0:
     for call in (lambda: model.complete([1]), lambda: stream.reply, lambda: model.logits([1])):
         try:
@@ -176,6 +190,7 @@ if os.fork() == 0:
     model.activate()
     print(model.complete([1], max_tokens=2).finish_reason)
 else:
+    sampling.wait()
     sys.exit(os.wait()[1])
 """
     result = run_python(script, scripted_file)

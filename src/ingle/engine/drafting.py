@@ -74,7 +74,7 @@ class DraftModel:
 class ModelDrafter:
     """Follows one choice on the draft model."""
 
-    _RETRY_GAIN = 0.004  # per step without a draft, so that a low acceptance rate is tested again
+    _RETRY_GAIN = 0.004  # per step without a draft, so that a low acceptance rate or a high cost is tested again
 
     def __init__(self, model: DraftModel, tokens: list[int]) -> None:
         self._model, self._tokens = model, tokens
@@ -92,6 +92,7 @@ class ModelDrafter:
             count += 1
         if not count:
             self._hit_rate += self._RETRY_GAIN * (1 - self._hit_rate)
+            self._model.pacing.unit_seconds *= 1 - self._RETRY_GAIN
             return []
         self._draft_start = len(self._tokens)
         try:

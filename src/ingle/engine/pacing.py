@@ -57,7 +57,8 @@ class Pacing:
             change = 0.2 * surprise / (many - few)
             self.marginal[few:many] = [max(_LEAST_MARGINAL, min(old + change, 1.0)) for old in self.marginal[few:many]]
         self._last_shape = (sequences, tokens)
-        self.unit_seconds = seconds / self.cost(tokens)
+        unit = seconds / self.cost(tokens)
+        self.unit_seconds = min(unit, 1.2 * self.unit_seconds or unit)  # one slow step says little
         self._steps += 1
         if self._steps % 256 == 0:  # a size that noise made look too dear would otherwise never be tried again
             self.marginal[1:] = [old + 0.1 * (_PRIOR_MARGINAL - old) for old in self.marginal[1:]]

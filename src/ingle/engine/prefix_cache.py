@@ -101,12 +101,11 @@ class PrefixCache:
             sequence = self.making_room(lambda: self._runner.create(adapters))
         elif source in self._unpinned and _is_superseded(source, match):
             sequence = self._take_over(source, length)
-        else:
-            self._touch(source)
+        else:  # the fork carries on the part that was used, so the source counts as no more recent
             try:
                 sequence = self.making_room(lambda: self._runner.fork(source.sequence, length), spare=source)
             except CacheFull:
-                if not self._is_idle(source):
+                if source not in self._unpinned and source not in self._pinned:
                     raise
                 sequence = self._take_over(source, length)
         return Entry(sequence, adapters, tokens, length, len(tokens), key)
@@ -164,13 +163,6 @@ class PrefixCache:
         middle = bisect.bisect_left(self._sorted, key, key=_key)
         yield self._sorted[max(middle - _NEIGHBOURS, 0) : middle][::-1]
         yield self._sorted[middle : middle + _NEIGHBOURS]
-
-    def _is_idle(self, entry: Entry) -> bool:
-        return entry in self._unpinned or entry in self._pinned
-
-    def _touch(self, entry: Entry) -> None:
-        if self._is_idle(entry):
-            (self._pinned if entry.pin else self._unpinned).move_to_end(entry)
 
     def _take_over(self, entry: Entry, length: int) -> int:
         if length < entry.length:

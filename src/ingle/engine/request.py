@@ -6,7 +6,6 @@ step: the engine finds the request ended when the step returns. Readers need no 
 
 import math
 import os
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
+from ingle.engine.locks import ProcessLock
 from ingle.engine.sampler import Row, Sampler, largest, log_probabilities
 from ingle.errors import Error, RequestTimeoutError
 from ingle.log import logger
@@ -56,7 +56,7 @@ class Request:
         self.pin = pin  # keeps the first choice's sequence
         self.adapters = {name: scale for name, scale in sorted(options.lora.items()) if scale}
         self.end_ids = tokenizer.end_ids | set(options.stop_token_ids)
-        self.lock = threading.RLock()
+        self.lock = ProcessLock()
         self.pieces: list[Piece] = []
         self.done = False
         self.error: Error | None = None
@@ -79,7 +79,7 @@ class Request:
 
     def end(self, ending: Ending, error: Error | None = None) -> None:
         """Ends every choice that is still running. Only the first call has any effect."""
-        with self.lock:
+        with self.lock():
             if not self.done:
                 self.error = error
                 for choice in self.choices:

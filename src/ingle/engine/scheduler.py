@@ -199,7 +199,7 @@ class Scheduler:
         if not samples:
             return 0
         choice, request, start = run.choice, run.choice.request, entry.length
-        with request.lock:
+        with request.lock():
             if choice.ending:
                 return 0
             fresh: list[int] = []
