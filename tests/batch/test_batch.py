@@ -31,12 +31,13 @@ def test_requests_run_by_prefix_and_come_out_in_order(batch, write_requests):
     assert [row.custom_id for row in read_rows(source, "model")] == ["1", "3", "2", "0"]
     assert batch(source, output) == 0
     assert answers(output) == texts
+    assert set(output.parent.iterdir()) == {source, output}
 
 
 def test_each_bad_line_gives_an_error_row(batch, tmp_path, capsys):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_bytes(
-        b'{"custom_id":"a","url":"/v1/completions","body":{"prompt":"a","max_tokens":2}}\n'
+        b'{"custom_id":"a","url":"/v1/completions","body":{"prompt":"a","max_tokens":2.0,"seed":1.0}}\n'
         b"\n"
         b"{oops\n"
         b'{"custom_id":"a","url":"/v1/completions","body":{"prompt":"a"}}\n'

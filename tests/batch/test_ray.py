@@ -57,6 +57,20 @@ def test_two_actors_give_the_local_results(smollm_path, write_requests, tmp_path
     assert choices(output) == choices(tmp_path / "here.jsonl")
 
 
+def test_a_job_joins_a_running_cluster(parrot_path, write_requests):
+    source, output = write_requests("abc")
+    code = """
+import subprocess, sys
+from ingle.batch.cluster import local_cluster
+with local_cluster(cpus=1):
+    import ray
+    subprocess.run([*sys.argv[1:], "--ray", ray.get_runtime_context().gcs_address], check=True)
+"""
+    command = [INGLE, "batch", parrot_path, source, output, "--backend", "parrot"]
+    subprocess.run([sys.executable, "-c", code, *command], timeout=600, check=True)
+    assert [choice["message"]["content"] for _, (choice,) in choices(output)] == list("abc")
+
+
 def test_the_ray_serve_example(smollm_path, tmp_path):
     command = [sys.executable, "-m", "tests.batch.ask_ray_serve", smollm_path, tmp_path / "seen.json"]
     subprocess.run(command, cwd=Path(__file__).parents[2], timeout=600, check=True)

@@ -29,7 +29,7 @@ def test_only_the_answer_goes_to_stdout(run):
 
 
 def test_piped_input_is_appended(run):
-    assert run("Sum up:", stdin=b"a\r\nb")[1] == "Sum up:\n\na\nb\n"
+    assert run("Sum up:", stdin=b"a\r\nb \r\n\r\n")[1] == "Sum up:\n\na\nb\n"
     assert run(stdin=b"alone")[1] == "alone\n"
 
 

@@ -130,6 +130,7 @@ def test_fields_that_change_nothing_are_accepted(http):
         ("responses", {"input": "a", "previous_response_id": "resp_1"}, "previous_response_id"),
         ("responses", {"input": "a", "tools": [{"type": "web_search"}]}, "tools.0.type"),
         ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
+        ("responses", {"input": [{"role": "user", "content": "a"}] * 20_001}, "at most 20000"),
         ("embeddings", {"input": "a", "dimensions": 7}, "dimensions"),
     ],
 )

@@ -93,6 +93,15 @@ def test_a_stalled_upload_loses_its_place(http, monkeypatch):
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
 
 
+def test_a_client_that_stops_reading_loses_its_place(serve, new_parrot, monkeypatch):
+    monkeypatch.setattr(exchange, "STALL_SECONDS", 0.2)
+    model = new_parrot()
+    http = serve({"a": model})
+    with post_raw(http, b'{"prompt":"a","max_tokens":90000,"stream":true,"logprobs":100,"n":8}'):
+        wait_until(lambda: metric(http, "ingle_requests_total", status="499") == 1)
+        assert model.active_requests == 0
+
+
 @pytest.mark.parametrize("stream", [b"false", b"true"])
 def test_the_queue_is_bounded_and_a_disconnect_cancels(serve, new_parrot, stream):
     model = new_parrot()

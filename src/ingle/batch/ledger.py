@@ -48,12 +48,15 @@ class Ledger:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        complete = len(self.done) == len(self._line_numbers)
         try:
             self._file.close()
-            if len(self.done) == len(self._line_numbers):
+            if complete:
                 self._rewrite(self._read(keep_errors=True))
         finally:
             self._lock.release()
+        if complete:
+            Path(self._lock.lock_file).unlink(missing_ok=True)
 
     def record(self, result: Json) -> None:
         if result["id"] not in self.done:  # a cluster may run a row twice after losing a worker

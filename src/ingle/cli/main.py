@@ -1,5 +1,6 @@
 """The entry point. A command's module is imported only when that command runs, so that `--help` is quick."""
 
+import io
 import logging
 import os
 import sys
@@ -45,6 +46,8 @@ def build_app() -> App:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Every failure is one line on stderr. INGLE_LOG_LEVEL=debug adds the traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8")  # a file or a pipe gets the same bytes in every locale
     try:
         with terminal.showing_logs():
             _run(arguments)

@@ -39,11 +39,10 @@ def run(
     """
     history: list[Any] = [] if system is None else [{"role": "system", "content": system}]
     history += files.read_list(messages, "messages") if messages else []
-    parts = [prompt, prompt_file and files.read_prose(prompt_file)]
-    interactive = not files.stdin_is_piped() and prompt is None and not prompt_file and not messages
-    if files.stdin_is_piped():
-        parts.append(files.read_prose(files.STDIN))
-    text = "\n\n".join(part for part in parts if isinstance(part, str) and part)
+    inputs = [path for path in (prompt_file, files.STDIN if files.stdin_is_piped() else None) if path]
+    interactive = prompt is None and not inputs and not messages
+    texts = [files.read_prose(path) for path in inputs]
+    text = "\n\n".join(filter(None, [prompt, *(texts if raw else map(str.rstrip, texts))]))
     if raw and history:
         raise InvalidRequestError("--raw uses no chat template, so it cannot take --system or --messages")
     if interactive and (raw or json):

@@ -73,10 +73,10 @@ def serve(
         first = next(iter(named.values()))
         first.warm()
         first.activate()
-        # After draining, uvicorn raises the signal again. Ignoring it then makes a requested stop a success.
-        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         settings = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=drain_seconds)
         server = uvicorn.Server(settings)
+        # uvicorn raises the signal again once it has drained. With a handler in place, the exit status is then 0.
+        signal.signal(signal.SIGTERM, server.handle_exit)
         shown_host = f"[{host}]" if ":" in host else host
         terminal.note(f"Serving {', '.join(models)} at http://{shown_host}:{listener.getsockname()[1]}/v1")
         server.run([listener])

@@ -52,7 +52,7 @@ def create_app(
             raise UnsupportedModelError(f"{name}: {model.info.problem}")
     pool = ModelPool(models, math.inf if memory_bytes is None else memory_bytes)
     service = Service(pool, Meters(pool.served), max_requests, max_body_bytes)
-    service.meters.in_flight.set_function(lambda: service.in_flight)
+    service.meters.in_flight.set_function(lambda: len(service.in_flight))
     started = int(time.time())
 
     async def health(request: Request) -> Response:

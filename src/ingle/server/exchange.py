@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import anyio
 from anyio import to_thread
@@ -42,7 +42,7 @@ class Service:
     meters: Meters
     max_requests: int
     max_body_bytes: int
-    in_flight: int = 0
+    in_flight: set["_Exchange"] = field(default_factory=set)
 
 
 @dataclass
@@ -54,19 +54,18 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = _Exchange(self, scope, receive, send)
-        self.service.in_flight += 1
+        self.service.in_flight.add(exchange)
         try:
             await exchange.run()
         finally:
-            self.service.in_flight -= 1
-            self.service.meters.requests.labels(self.path, exchange.status).inc()
+            exchange.settle()
 
 
 class _Exchange:
     def __init__(self, endpoint: Endpoint, scope: Scope, receive: Receive, send: Send) -> None:
-        self.status = _CLIENT_LEFT
+        self._status = _CLIENT_LEFT
         self._service = endpoint.service
-        self._kind = ENDPOINTS[endpoint.path]
+        self._path = endpoint.path
         self._scope = scope
         self._receive = receive
         self._raw_send = send
@@ -74,7 +73,7 @@ class _Exchange:
 
     async def run(self) -> None:
         try:
-            if self._service.in_flight > self._service.max_requests:
+            if len(self._service.in_flight) > self._service.max_requests:
                 raise Refusal(429, "queue_full", f"{self._service.max_requests} requests are already running or queued")
             body = await self._read_body()
         except Refusal as refusal:
@@ -87,6 +86,12 @@ class _Exchange:
             while (await self._receive())["type"] != "http.disconnect":
                 pass
             tasks.cancel_scope.cancel()
+
+    def settle(self) -> None:
+        """Gives up the place in the queue, and counts the request. Only the first call does anything."""
+        if self in self._service.in_flight:
+            self._service.in_flight.remove(self)
+            self._service.meters.requests.labels(self._path, self._status).inc()
 
     async def _read_body(self) -> bytes:
         limit = self._service.max_body_bytes
@@ -117,7 +122,7 @@ class _Exchange:
         exchange.cancel()
 
     def _parse(self, body: bytes) -> Request:
-        return self._kind.parse(parse_json(body, "the body"))
+        return ENDPOINTS[self._path].parse(parse_json(body, "the body"))
 
     async def _answer(self, request: Request) -> None:
         pool = self._service.pool
@@ -153,16 +158,14 @@ class _Exchange:
     async def _fail(self, error: Exception) -> None:
         failure = Failure.of(error)
         if failure.status >= 500:
-            _log.error(
-                "%s failed: %s", self._kind.__name__, failure.message, exc_info=not isinstance(error, ingle.Error)
-            )
+            _log.error("%s failed: %s", self._path, failure.message, exc_info=not isinstance(error, ingle.Error))
         if self._writer:
             await self._send_events([self._writer.fail(error)], end=failure.status)
         else:
             await self._respond(error_response(self._scope, failure))
 
     async def _respond(self, response: Response) -> None:
-        self.status = response.status_code
+        self._status = response.status_code
         await response(self._scope, self._receive, self._send)
 
     async def _send_events(self, events: Iterable[Json], end: int | None = None) -> None:
@@ -171,11 +174,13 @@ class _Exchange:
         mark = self._writer.END_MARK
         lines = [("" if mark else f"event: {event['type']}\n") + f"data: {_dumps(event)}\n\n" for event in events]
         if end:
-            self.status = end
+            self._status = end
             lines += [f"data: {mark}\n\n"] if mark else []
         await self._send({"type": "http.response.body", "body": "".join(lines).encode(), "more_body": not end})
 
     async def _send(self, message: Message) -> None:
+        if message["type"] == "http.response.body" and not message.get("more_body"):
+            self.settle()  # before the last byte, or the client's next request could find its own place still taken
         try:
             with anyio.fail_after(STALL_SECONDS):
                 await self._raw_send(message)

@@ -4,15 +4,20 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from ingle import Event, InvalidRequestError, Model, Reply, StateError, Stream
 
 Json = dict[str, Any]
 
 MAX_INPUTS = 2048  # prompts or texts in one request; also prompts times `n`
+MAX_ITEMS = 20_000  # in a list of messages, blocks or tools
+_MAX_FIELDS = 256
+
+_Item = TypeVar("_Item")
+Items = Annotated[list[_Item], Field(max_length=MAX_ITEMS, fail_fast=True)]
 
 # Fields that mean the same as the `Options` field, which checks their values.
 _OPTION_FIELDS = {
@@ -46,6 +51,8 @@ class Fields(BaseModel):
     def _drop_inert(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        if len(given) > _MAX_FIELDS:
+            raise ValueError(f"has more than {_MAX_FIELDS} fields")
         return {
             name: value
             for name, value in given.items()
@@ -106,6 +113,8 @@ class Generation(Request):
     def _gather_sampling(cls, given: Json) -> Json:
         if "sampling" in given:
             raise ValueError("sampling is not supported: give each option as a field of its own")
+        # JSON has one kind of number, and a table exported with gaps writes 100 as 100.0.
+        given = given | {name: int(value) for name, value in given.items() if type(value) is float and value % 1 == 0}
         sampling = {ours: given[name] for name, ours in _OPTION_FIELDS.items() if given.get(name) is not None}
         return {name: value for name, value in given.items() if name not in _OPTION_FIELDS} | {"sampling": sampling}
 

@@ -10,7 +10,18 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from ingle import Event, Logprob, Model, Reply, Stream, Usage
-from ingle.wire.base import MAX_INPUTS, FieldError, Fields, Generation, Inputs, Json, Writer, effort_options, new_id
+from ingle.wire.base import (
+    MAX_INPUTS,
+    FieldError,
+    Fields,
+    Generation,
+    Inputs,
+    Items,
+    Json,
+    Writer,
+    effort_options,
+    new_id,
+)
 from ingle.wire.failures import Failure
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -65,11 +76,11 @@ class ChatCompletion(_Choices):
     HARMLESS = (*BOOKKEEPING, "prediction")
     NEUTRAL: ClassVar[Json] = {"modalities": ["text"], "verbosity": "medium", "cache_prompt": True, "functions": []}
 
-    messages: list[Json] = Field(min_length=1)
+    messages: Items[Json] = Field(min_length=1)
     max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0)
-    tools: list[Json] | None = None
+    tools: Items[Json] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: Effort | None = None

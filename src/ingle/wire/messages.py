@@ -1,6 +1,6 @@
 """Anthropic's /v1/messages and its count_tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
@@ -10,6 +10,7 @@ from ingle.wire.base import (
     FieldError,
     Fields,
     Generation,
+    Items,
     Json,
     Request,
     effort_options,
@@ -31,7 +32,7 @@ class TextBlock(_Block):
     text: str
 
 
-Texts = Annotated[list[TextBlock], text_as("text")]
+Texts = Annotated[Items[TextBlock], text_as("text")]
 
 
 class ThinkingBlock(_Block):
@@ -63,7 +64,7 @@ class ResultBlock(_Block):
 class Message(Fields):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
-        list[
+        Items[
             Annotated[TextBlock | ThinkingBlock | RedactedBlock | CallBlock | ResultBlock, Field(discriminator="type")]
         ],
         text_as("text"),
@@ -124,7 +125,7 @@ class OutputConfig(Fields):
 
 
 class _Conversation(Fields):
-    HARMLESS = (
+    HARMLESS: ClassVar[Iterable[str]] = (
         "metadata",
         "service_tier",
         "speed",
@@ -135,9 +136,9 @@ class _Conversation(Fields):
     )
     NEUTRAL: ClassVar[Json] = {"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}}
 
-    messages: list[Message] = Field(min_length=1)
+    messages: Items[Message] = Field(min_length=1)
     system: Texts = Field(default_factory=list)
-    tools: list[Tool] = Field(default_factory=list)
+    tools: Items[Tool] = Field(default_factory=list)
     tool_choice: ToolChoice = Field(default_factory=ToolChoice)
     thinking: Thinking = Field(default_factory=Thinking)
     output_config: OutputConfig = Field(default_factory=OutputConfig)
@@ -169,7 +170,7 @@ class CountTokens(_Conversation, Request):
 
 class Messages(_Conversation, Generation):
     max_tokens: int
-    stop_sequences: list[str] | None = None
+    stop_sequences: Items[str] | None = None
 
     def open_streams(self, model: Model) -> Iterator[Stream]:
         if self.messages[-1].role == "assistant":

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from ingle import Event, Model, Reply, Stream, Tokenizer
-from ingle.wire.base import Fields, Generation, Json, effort_options, function_tool, new_id, text_as
+from ingle.wire.base import Fields, Generation, Items, Json, effort_options, function_tool, new_id, text_as
 from ingle.wire.blocks import BlockWriter
 from ingle.wire.completions import BOOKKEEPING, Effort, Format
 from ingle.wire.failures import Failure
@@ -21,7 +21,7 @@ class Part(Fields):
     text: str
 
 
-Parts = Annotated[list[Part], text_as("input_text")]
+Parts = Annotated[Items[Part], text_as("input_text")]
 
 
 class _Item(Fields):
@@ -94,18 +94,18 @@ class Response(Generation):
     NEUTRAL: ClassVar[Json] = {"background": False, "truncation": "disabled"}
 
     input: Annotated[
-        list[Item],
+        Items[Item],
         Field(min_length=1),
         BeforeValidator(lambda given: [{"role": "user", "content": given}] if isinstance(given, str) else given),
     ]
     instructions: str | None = None
     max_output_tokens: int | None = Field(default=None, ge=1)
-    tools: list[Tool] = Field(default_factory=list)
+    tools: Items[Tool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Field(default_factory=Reasoning)
     text: Text = Field(default_factory=Text)
-    include: list[str] = Field(default_factory=list)
+    include: Items[str] = Field(default_factory=list)
     top_logprobs: int = Field(default=0, ge=0)
 
     _tokenizer: Tokenizer  # counts the reasoning, which a reply's usage does not tell apart

@@ -24,7 +24,7 @@ class Tokenize(Request):
 class Detokenize(Request):
     NEEDS_WEIGHTS = False
 
-    tokens: list[int]
+    tokens: list[int] = Field(fail_fast=True)
 
     def answer(self, model: Model, name: str) -> Json:
         text = model.tokenizer.decode(self.tokens)
