@@ -1,4 +1,4 @@
-"""The server's ASGI app under Ray Serve, with one copy of the model in each replica.
+"""The server's ASGI app under Ray Serve, with one copy of the model in each replica. On a running Ray cluster:
 
     serve run examples.ray_serve:build model=HuggingFaceTB/SmolLM2-135M-Instruct replicas=2
 
