@@ -28,6 +28,28 @@ def test_logits(variant, run, path_of, recorded):
     np.testing.assert_allclose(logits[POSITIONS, COLUMNS], recorded[variant], atol=TOLERANCE)
 
 
+@pytest.mark.parametrize(
+    ("variant", "name", "factor"),
+    [
+        ("llama", "llama.rope.freq_base", 1.02),
+        ("llama", "blk.3.ffn_norm.weight", 1.05),
+        ("mistral3", "mistral3.attention.temperature_scale", 0.9),
+        ("gemma3", "gemma3.attention.sliding_window", 71 / 70),
+        ("gemma4-small", "per_layer_proj_norm.weight", 1.1),
+        ("gpt-oss", "blk.1.attn_sinks.weight", 1.05),
+        ("qwen35", "blk.2.ssm_a", 1.1),
+    ],
+)
+def test_a_small_mistake_would_show(variant, name, factor, run, recorded, tmp_path):
+    sketch = sketch_of(variant)
+    if name in sketch.keys:
+        sketch.keys[name] = type(sketch.keys[name])(round(sketch.keys[name] * factor, 6))
+    else:
+        sketch.tensors[name] *= factor
+    logits = logits_of(run(sketch.write(tmp_path / "changed.gguf")), PROMPT)
+    assert np.abs(logits[POSITIONS, COLUMNS] - recorded[variant]).max() > 3 * TOLERANCE
+
+
 @pytest.mark.parametrize("variant", ADAPTED)
 def test_adapter(variant, run, path_of, recorded, tmp_path):
     runner = run(path_of(variant), adapters={"style": write_adapter(tmp_path / "lora.gguf", variant)})
