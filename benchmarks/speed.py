@@ -86,14 +86,16 @@ def our_rate(model, work, history, rounds):
 
 def compare(path, peer, threads, works=(PREFILL, DECODE), rounds=3):
     """Yields a `Row` for each work."""
-    ceilings = speed.machine_ceilings(threads)
     with ingle.load(path, threads=threads, speculate=False) as model:
         history = speed.random_prompt(model, max(work.depth for work in works))
         for work in works:
-            limits = speed.limits(model, ceilings, work.streams * (work.depth + TOKENS // 2))
-            limit = limits.prefill if work.kind == "prefill" else limits.decode * work.streams
+            peer_best = peer_rate(path, work, Path(peer), threads, rounds)
             ours = our_rate(model, work, history, rounds)
-            yield Row(Path(path).stem, str(work), ours, peer_rate(path, work, Path(peer), threads, rounds), limit)
+            # Measured for each row, since a shared machine's memory is faster at some times than at others.
+            context = work.streams * (work.depth + TOKENS // 2)
+            limits = speed.limits(model, speed.machine_ceilings(threads), context)
+            limit = limits.prefill if work.kind == "prefill" else limits.decode * work.streams
+            yield Row(Path(path).stem, str(work), ours, peer_best, limit)
 
 
 def main():

@@ -2,7 +2,7 @@
 
 STEP_SECONDS = 0.22  # how long a prefill chunk may hold up other streams
 _SLOWEST_STEP_SECONDS = 1.0  # for a model so slow that chunks within the above would waste most of the arithmetic
-_EFFICIENT_CHUNK, _CHUNK_UNIT = 64, 16
+_EFFICIENT_CHUNK, _CHUNK_UNIT = 72, 12  # whole tiles of any usual height
 
 MAX_DRAFT_STEP = 64  # tokens in a step that carries drafts
 _PRIOR_MARGINAL = 0.08

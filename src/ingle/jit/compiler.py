@@ -57,7 +57,8 @@ def _target_machine() -> Any:
     llvm.initialize_all_asmprinters()
     machine, system = llvm.get_process_triple().split("-", 1)
     target = llvm.Target.from_triple(f"{ISA.machine or machine}-{system}")
-    features = ",".join(f"+{feature}" for feature in ISA.features)
+    tuning = ["fast-dpwssd"] * ISA.unsigned_dot  # or LLVM splits that instruction in two
+    features = ",".join(f"+{feature}" for feature in (*ISA.features, *tuning))
     return target.create_target_machine(features=features, opt=3, reloc="static" if "x86" in target.name else "pic")
 
 
@@ -75,6 +76,9 @@ def build(module_name: str, factory: str, settings: list[Any]) -> tuple[list[str
 
 
 if __name__ == "__main__":
+    # Instructions stay in the order written. Moving them would bunch up the prefetches and spill the tiles.
+    for option in ("-instcombine-code-sinking=false", "-pre-RA-sched=source", "-enable-misched=false"):
+        llvm.set_option("ingle", option)
     for request in map(json.loads, sys.argv[1:]):
         names, code = build(*request)
         print(json.dumps({"parameters": names, "code": code.hex()}))

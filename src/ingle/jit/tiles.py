@@ -14,6 +14,7 @@ from ingle.jit.values import (
     INT64,
     LANES,
     Pointer,
+    Spread,
     Value,
     builder,
     call,
@@ -70,8 +71,8 @@ def store(place: Bytes | U16 | I32 | F32, tile: Tile, stride: int = 0) -> None:
 
 
 def spread(place: I32 | F32, rows: int, stride: int) -> Tile:
-    """Row r has `place[r * stride]` in every lane."""
-    return Value([[splat(place[stride * r].only)] for r in range(rows)])
+    """Only for use as an operand beside a tile."""
+    return Spread(place, rows, stride)
 
 
 def gather(place: I32 | I64, byte_stride: int, registers: int) -> Tile:
@@ -85,9 +86,9 @@ def gather(place: I32 | I64, byte_stride: int, registers: int) -> Tile:
 
 @traced
 def prefetch(place: Bytes, size: int = 64) -> None:
-    """Asks for `size` bytes to be brought near. Any address is safe."""
+    """Asks for `size` bytes to be brought into the first-level cache. Any address is safe."""
     for line in range(0, size, 64):
-        call("llvm.prefetch.p0", ir.VoidType(), (as_bytes(place) + line).to(INT8), INT32(0), INT32(2), INT32(1))
+        call("llvm.prefetch.p0", ir.VoidType(), (as_bytes(place) + line).to(INT8), INT32(0), INT32(3), INT32(1))
 
 
 def _reinterpret(tile: Tile, element: Any) -> Tile:
@@ -157,3 +158,12 @@ def max_of(tile: Tile) -> Any:
 def magnitude_bits(floats: Tile) -> Tile:
     """Integers that order as the magnitudes do, with NaN above them all."""
     return bits_of(floats) & 0x7FFFFFFF
+
+
+def only_lanes(tile: Tile, start: int, end: int, otherwise: float) -> Tile:
+    """Keeps a row's lanes from `start` to `end`, counted across its registers."""
+    b = builder.get()
+    lanes = Value([[vector(INT32)(list(range(v * LANES, (v + 1) * LANES))) for v in range(len(tile.cells[0]))]])
+    kept = each(lambda lane, count: b.icmp_unsigned("<", lane, count), lanes - start, maximum(end - start, 0))
+    other = splat(FLOAT(otherwise))
+    return Value([[b.select(keep, cell, other) for keep, cell in zip(kept.cells[0], tile.cells[0], strict=True)]])

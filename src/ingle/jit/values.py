@@ -90,10 +90,32 @@ class Value:
     __lshift__, __rshift__ = _operator("", "shl"), _operator("", "lshr")
 
 
+@dataclass
+class Spread:
+    """A tile of one register a row, where row r has `place[r * stride]` in every lane.
+
+    Each row is read just before the instructions that use it, so that all of them together take one register.
+    """
+
+    place: "Pointer"
+    rows: int
+    stride: Any
+
+
 def each(emit: Callable[..., Any], *operands: Any) -> Value:
-    """Applies `emit` to the operands' cells, once they have one shape and one type."""
-    values = [operand for operand in operands if isinstance(operand, Value)]
-    samples = [value.cells[0][0] for value in values]
+    """Applies `emit` to the operands' cells, row by row, once they have one shape and one type."""
+    heights = [len(o.cells) if isinstance(o, Value) else o.rows if isinstance(o, Spread) else 1 for o in operands]
+
+    def row_of(operand: Any, r: int) -> Any:
+        if isinstance(operand, Spread):
+            return [splat(operand.place[operand.stride * r].only)]
+        return operand.cells[r % len(operand.cells)] if isinstance(operand, Value) else operand
+
+    return Value([_each_in_row(emit, [row_of(operand, r) for operand in operands]) for r in range(max(heights))])
+
+
+def _each_in_row(emit: Callable[..., Any], operands: list[Any]) -> list[Any]:
+    samples = [operand[0] for operand in operands if isinstance(operand, list)]
     tiled = any(isinstance(cell.type, ir.VectorType) for cell in samples)
     if any(element_of(cell) == FLOAT for cell in samples) or any(isinstance(operand, float) for operand in operands):
         element = FLOAT
@@ -104,12 +126,8 @@ def each(emit: Callable[..., Any], *operands: Any) -> Value:
         cell = convert(cell, element)
         return splat(cell) if tiled and not isinstance(cell.type, ir.VectorType) else cell
 
-    grids = [operand.cells if isinstance(operand, Value) else [[element(operand)]] for operand in operands]
-    grids = [[[promoted(cell) for cell in row] for row in grid] for grid in grids]
-    rows, registers = max(len(grid) for grid in grids), max(len(grid[0]) for grid in grids)
-    return Value(
-        [[emit(*(g[r % len(g)][v % len(g[0])] for g in grids)) for v in range(registers)] for r in range(rows)]
-    )
+    rows = [list(map(promoted, operand if isinstance(operand, list) else [element(operand)])) for operand in operands]
+    return [emit(*(row[v % len(row)] for row in rows)) for v in range(max(map(len, rows)))]
 
 
 def index_of(offset: Any) -> Any:

@@ -58,8 +58,9 @@ def attend(
     group = heads // cache.heads
     assert queries.width == group * cache.heads * cache.key_size
     partials = graph.buffer("partials", 4 * graph.slot_capacity * heads * (padded + t.SLOT_TAIL))
-    per_query, per_block_row = 2 * cache.key_size + 4, 16 + 6 * t.SPAN + 4 * padded
-    graph.need_scratch(8 * t.SPAN + t.QUERY_BLOCK * per_block_row + t.TASK_MAX_TOKENS * group * per_query)
+    per_query, per_block_row = 2 * cache.key_size + 4, 24 + 6 * t.SPAN + 4 * padded
+    per_span = 16 * t.SPAN + 8 * padded  # its scales, and the list of its strips
+    graph.need_scratch(per_span + t.QUERY_BLOCK * per_block_row + t.TASK_MAX_TOKENS * group * per_query)
     graph.call(
         kernel("attention", "attend"), cache.heads, tasks, queries=queries, heads=heads, group=group,
         value_size=padded, scale=scale, window=cache.window, causal=causal, step=graph.step,

@@ -51,7 +51,8 @@ class Format:
 
 
 def field(byte: Any, shift: Any, width: int) -> Bits:
-    return np.asarray(8 * byte + shift)[..., None] + np.arange(width)
+    starts: Bits = np.asarray(8 * byte + shift)
+    return starts[..., None] + np.arange(width)
 
 
 def half(byte: int) -> Bits:

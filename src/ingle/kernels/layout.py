@@ -25,7 +25,7 @@ from ingle.kernels.formats import formats
 
 STRIP, CHUNK = 32, 256
 INPUT_SCALE, INPUT_ROUNDER, INPUT_TERMS, QUANTIZED_STRIP_BYTES = 32, 36, 40, 48
-ROW_BLOCK = 96  # rows of input that meet each panel in turn; they stay in the second-level cache meanwhile
+ROW_BLOCK = 132  # the most rows of input that meet each panel in turn; a multiple of every tile's height
 
 
 class Layout:

@@ -18,6 +18,7 @@ from ingle.jit.tiles import (
     load,
     max_of,
     maximum,
+    only_lanes,
     prefetch,
     spread,
     store,
@@ -39,7 +40,10 @@ SPAN_PAGES = SPAN // PAGE
 
 
 def _product_tile(rows: int) -> Function:
-    """out[rows, PANEL] = x[rows, :] @ (one strip from each of `count` pages), in pairs of int16."""
+    """out[rows, PANEL] = x[rows, :] @ (`count` strips, end to end), in pairs of int16.
+
+    While it reads one strip it fetches the next in the list, which has an entry past the last.
+    """
 
     @traced
     def add_pair(total: Tile, strip: I32, x: I32, x_stride: int, ahead: I32) -> Tile:
@@ -47,13 +51,10 @@ def _product_tile(rows: int) -> Function:
         return dot_shorts(total, load(strip, VECTORS), spread(x, rows, x_stride))
 
     @compiled
-    def tile(
-        row: int, pages: I64, count: int, offset: int, pairs: int, x: I32, x_stride: int, out: I32, out_stride: int,
-        next_pages: I64, next_offset: int,
-    ) -> None:  # fmt: skip
+    def tile(row: int, strips: I64, count: int, pairs: int, x: I32, x_stride: int, out: I32, out_stride: int) -> None:
         total, inputs = full(0, rows, VECTORS), x + row * x_stride
-        for page in range(count):
-            strip, ahead = as_i32(pages[page] + offset), as_i32(next_pages[page] + next_offset)
+        for index in range(count):
+            strip, ahead = as_i32(strips[index]), as_i32(strips[index + 1])
             for pair in range(pairs):
                 total = add_pair(total, strip + pair * PANEL, inputs + pair, x_stride, ahead + pair * PANEL)
             inputs += pairs
@@ -66,45 +67,54 @@ _product = in_tiles((ISA.tile_rows, 3, 2, 1), _product_tile)
 
 
 @traced
-def _score(dots: I32, key_scales: F32, query_scale: float) -> None:
-    store(as_f32(dots), to_float(load(dots)) * load(key_scales) * query_scale)
+def _score(dots: I32, key_scales: F32, query_scale: float, start: int, end: int) -> Tile:
+    """Turns a panel of dot products into scores, in place. Only its tokens from `start` to `end` are seen."""
+    scores = to_float(load(dots, VECTORS)) * load(key_scales, VECTORS) * query_scale
+    store(as_f32(dots), scores := only_lanes(scores, start, end, -math.inf))
+    return scores
 
 
 @traced
 def _weigh(scores: F32, value_scales: F32, top: float, mass: Tile, total: Tile, peak: Tile) -> tuple[Tile, Tile, Tile]:
-    """Turns scores into weights for the integer values, in place."""
-    chance = exp2(load(scores) - top)
-    weights = chance * load(value_scales)
-    store(scores, weights)
-    return mass + chance, total + weights, maximum(peak, weights)
+    """Turns a panel of scores into weights for the integer values, in place."""
+    for start in range(0, PANEL, LANES):
+        chance = exp2(load(scores + start) - top)
+        weights = chance * load(value_scales + start)
+        store(scores + start, weights)
+        mass, total, peak = mass + chance, total + weights, maximum(peak, weights)
+    return mass, total, peak
 
 
 @traced
 def _weight_unit(total: Tile, peak: Tile) -> tuple[Tile, Tile]:
-    unit = maximum(max_of(peak) / WEIGHT_LIMIT, maximum(1e-35, sum_of(total) / WEIGHT_BUDGET))
+    unit = maximum(max_of(peak) * (1 / WEIGHT_LIMIT), maximum(1e-35, sum_of(total) * (1 / WEIGHT_BUDGET)))
     return unit, 1.0 / unit
 
 
 @compiled
-def _soften(dots: I32, size: int, start: int, end: int, scales: F32, query_scale: float, out: U16, notes: F32) -> None:
-    """Integer weights for `size` tokens, of which the query sees `start` to `end`. Notes get (top, mass, unit)."""
+def _soften(dots: I32, size: int, rows: int, seen: I32, scales: F32, query_scales: F32, out: U16, notes: F32) -> None:
+    """Integer weights for `size` tokens. Query r sees `seen[2r]` to `seen[2r + 1]`; its notes are (top, mass, unit).
+
+    Each pass ends in a slow reduction. Doing it for all queries before the next pass lets those overlap.
+    """
     scores = as_f32(dots)
-    for i in range(0, size, LANES):
-        _score(dots + i, scales + i, query_scale)
-    for i in range(min(start, size)):
-        scores[i] = -math.inf
-    for i in range(max(end, 0), size):
-        scores[i] = -math.inf
-    tops = full(NO_SCORE)
-    for i in range(0, size, LANES):
-        tops = maximum(tops, load(scores + i))
-    top, mass, total, peak = max_of(tops), full(0.0), full(0.0), full(0.0)
-    for i in range(0, size, LANES):
-        mass, total, peak = _weigh(scores + i, scales + (SPAN + i), top, mass, total, peak)
-    notes[0], notes[1] = top, sum_of(mass)
-    notes[2], inverse = _weight_unit(total, peak)
-    for i in range(0, size, LANES):
-        store_shorts(out + i, scores + i, inverse)
+    for row in range(rows):
+        tops = full(NO_SCORE, 1, VECTORS)
+        for i in range(0, size, PANEL):
+            start, end = seen[2 * row] - i, seen[2 * row + 1] - i
+            tops = maximum(tops, _score(dots + (row * SPAN + i), scales + i, query_scales[row], start, end))
+        notes[4 * row] = max_of(tops)
+    for row in range(rows):
+        note, mass, total, peak = notes + 4 * row, full(0.0), full(0.0), full(0.0)
+        top = note[0]
+        for i in range(0, size, PANEL):
+            mass, total, peak = _weigh(scores + (row * SPAN + i), scales + (SPAN + i), top, mass, total, peak)
+        note[1] = sum_of(mass)
+        note[2], note[3] = _weight_unit(total, peak)
+    for row in range(rows):
+        inverse = notes[4 * row + 3]
+        for i in range(row * SPAN, row * SPAN + size, PANEL):
+            store_shorts(out + i, scores + i, inverse, VECTORS)
 
 
 @compiled
@@ -128,6 +138,29 @@ def _fold_values(result: F32, old: float, values: Tile, unit: float, new: float)
     store(result, fma(load(result), old, to_float(values) * unit * new))
 
 
+@compiled
+def _gather_scales(scales: F32, pages: I64, count: int, head_at: int, used: int) -> None:
+    for page in range(count):
+        stored = as_f32(pages[page] + head_at)
+        for i in range(0, PAGE, PANEL):
+            store(scales + (page * PAGE + i), load(stored + i, VECTORS))
+            store(scales + (SPAN + page * PAGE + i), load(stored + (VALUE_SCALES // 4 + i), VECTORS))
+    for i in range(used, count * PAGE):  # left by an earlier owner of the page
+        scales[SPAN + i] = 0.0
+
+
+@compiled
+def _list_strips(strips: I64, pages: I64, count: int, keys_at: int, used: int, key_size: int, value_size: int) -> int:
+    """Those of keys, and then each strip of dimensions of the values, page by page. Returns how many are of keys."""
+    key_strips = (used + PANEL - 1) // PANEL
+    for strip in range(key_strips):
+        strips[strip] = pages[strip * PANEL // PAGE] + keys_at + strip * PANEL % PAGE * 2 * key_size
+    for strip in range(value_size // PANEL):
+        for page in range(count):
+            strips[key_strips + strip * count + page] = pages[page] + keys_at + 2 * PAGE * (key_size + strip * PANEL)
+    return key_strips
+
+
 def attend() -> Function:
     """A unit is one task for one head of keys, with all the query heads that share it."""
 
@@ -139,17 +172,18 @@ def attend() -> Function:
         """`value_size` is padded to whole panels. A `window` of 0 is none."""
         scales = as_f32(scratch)  # [keys, values][SPAN]
         notes = scales + 2 * SPAN  # [QUERY_BLOCK][4]
-        dots = as_i32(notes + 4 * QUERY_BLOCK)  # [QUERY_BLOCK][SPAN]
+        seen = as_i32(notes + 4 * QUERY_BLOCK)  # [QUERY_BLOCK][2]
+        dots = seen + 2 * QUERY_BLOCK  # [QUERY_BLOCK][SPAN]
         weights = dots + QUERY_BLOCK * SPAN  # int16 [QUERY_BLOCK][SPAN]
         sums = weights + QUERY_BLOCK * SPAN // 2  # [QUERY_BLOCK][value_size]
         shorts = sums + QUERY_BLOCK * value_size  # int16 [queries][key_size]
         query_scales = as_f32(shorts + t.TASK_MAX_TOKENS * group * key_size // 2)
+        strips = as_i64(query_scales + t.TASK_MAX_TOKENS * group)  # addresses, in the order that they are read
         slot_size, key_pairs = value_size + SLOT_TAIL, key_size // 2
         for unit in range(first, last):
             head, task = unit // tasks[0], tasks + (1 + unit % tasks[0] * t.TASK_FIELDS)
             feed, row = step + (t.STEP_HEADER + task[t.TASK_FEED] * t.FEED_FIELDS), task[t.TASK_ROW]
-            table, keys_at = as_i64(feed[pages_field]), offset + head * head_bytes + KEYS
-            values_at, count = keys_at + 2 * PAGE * key_size, task[t.TASK_TOKENS] * group
+            table, head_at, count = as_i64(feed[pages_field]), offset + head * head_bytes, task[t.TASK_TOKENS] * group
             results = partials + (task[t.TASK_PART] * heads + head * group) * slot_size
             for query in range(count):
                 token, member = row + query // group, query % group
@@ -169,34 +203,25 @@ def attend() -> Function:
                     continue
                 pages, origin, size = table + first_page, first_page * PAGE, page_count * PAGE
                 used = min(size, task_end - origin)
-                for page in range(page_count):
-                    stored = as_f32(as_bytes(pages[page] + keys_at - KEYS))
-                    for i in range(0, PAGE, LANES):
-                        store(scales + (page * PAGE + i), load(stored + i))
-                        store(scales + (SPAN + page * PAGE + i), load(stored + (VALUE_SCALES // 4 + i)))
-                for i in range(used, size):  # left by an earlier owner of the page
-                    scales[SPAN + i] = 0.0
+                _gather_scales(scales, pages, page_count, head_at, used)
+                key_strips = _list_strips(strips, pages, page_count, head_at + KEYS, used, key_size, value_size)
+                later = table + min(first_page + page_count, end_page - 1)
+                strips[key_strips + value_size // PANEL * page_count] = later[0] + head_at + KEYS
+                for page in range(min(SPAN_PAGES, end_page - first_page - page_count)):
+                    prefetch(as_bytes(later[page] + head_at), KEYS)
 
                 for block in range(0, count, QUERY_BLOCK):
                     rows, x = min(QUERY_BLOCK, count - block), shorts + block * key_pairs
-                    for i in range(0, used, PANEL):  # meanwhile, the values are fetched
-                        one, at = pages + i // PAGE, i % PAGE * 2 * key_size
-                        arguments = (one, 1, keys_at + at, key_pairs, x, key_pairs, dots + i, SPAN, one, values_at + at)
-                        _product(0, rows, arguments)
+                    for i in range(key_strips):
+                        _product(0, rows, (strips + i, 1, key_pairs, x, key_pairs, dots + i * PANEL, SPAN))
                     for i in range(rows):
                         position = positions[row] + (block + i) // group
-                        start = position + 1 - window - origin if window else 0
-                        end = (position + 1 if causal else feed_end) - origin
-                        out = as_u16(weights) + i * SPAN
-                        _soften(dots + i * SPAN, size, start, end, scales, query_scales[block + i], out, notes + 4 * i)
-                    later = table + min(first_page + SPAN_PAGES, end_page - page_count)
-                    for i in range(0, value_size, PANEL):  # meanwhile, the next span's keys are fetched
-                        at, half = 2 * PAGE * i, PAGE // 2
-                        _product(
-                            0, rows,
-                            (pages, page_count, values_at + at, half, weights, SPAN // 2, sums + i, value_size, later,
-                             keys_at + at),
-                        )  # fmt: skip
+                        seen[2 * i] = position + 1 - window - origin if window else 0
+                        seen[2 * i + 1] = (position + 1 if causal else feed_end) - origin
+                    _soften(dots, size, rows, seen, scales, query_scales + block, as_u16(weights), notes)
+                    for i in range(0, value_size, PANEL):
+                        values = strips + (key_strips + i // PANEL * page_count)
+                        _product(0, rows, (values, page_count, PAGE // 2, weights, SPAN // 2, sums + i, value_size))
                     for i in range(rows):
                         token, member = row + (block + i) // group, (block + i) % group
                         result, note = results + (slots[token] * heads + member) * slot_size, notes + 4 * i

@@ -1,8 +1,8 @@
-"""Reading one block of a panel into tiles, a matrix row to a lane. All of it is traced."""
+"""Reading one strip of a panel into tiles, a matrix row to a lane."""
 
 from ingle.jit.native import from_half, look_up
 from ingle.jit.tiles import as_f32, as_i32, as_u16, from_bits, load, maximum, minimum, store, to_float
-from ingle.jit.tracing import Bytes, Function, Tile, traced
+from ingle.jit.tracing import Bytes, Function, Tile, compiled, traced
 from ingle.jit.values import ISA, PANEL, VECTORS
 from ingle.kernels.layout import STRIP, Layout
 
@@ -14,28 +14,34 @@ def _every_byte(value: int) -> int:
 
 
 class Packed:
-    """A block as it is stored."""
+    """One strip of a block as it is stored. Quads and groups are counted within the strip."""
 
-    def __init__(self, layout: Layout, block: Bytes) -> None:
-        self.layout, self.format, self.block = layout, layout.format, block
+    def __init__(self, layout: Layout, block: Bytes, strip: Tile = 0) -> None:
+        self.layout, self.format, self.block, self.strip = layout, layout.format, block, strip
 
-    def _word(self, offset: int) -> Tile:
+    def _word(self, offset: Tile) -> Tile:
         return load(as_i32(self.block + offset * PANEL), VECTORS)
 
     def _short(self, offset: int) -> Tile:
         return load(as_u16(self.block + offset * PANEL), VECTORS)
 
-    def _sub(self, start: int, width: int) -> Tile:
-        offset, shift = self.layout.sub_offset + start // 32 * 4, start % 32
+    def _sub(self, group: int, start: int, width: int) -> Tile:
+        """Some bits of a group's sub-scale and sub-bias."""
+        strip_bits = STRIP // self.format.group * self.layout.sub_bits
+        start += group * self.layout.sub_bits
+        if strip_bits > 32:
+            position, start = self.strip * strip_bits + start, 0
+        else:  # the strip's fields all come from one read
+            position = self.strip * strip_bits
+        offset, shift = (position >> 5) * 4 + self.layout.sub_offset, position & 31
         bits = self._word(offset) >> shift
-        if shift + width > 32:
-            bits |= self._word(offset + 4) << (32 - shift)
-        return bits & (2**width - 1)
+        if 32 % strip_bits:  # they may run on into the next word
+            bits |= self._word(offset + 4) << 1 << (shift ^ 31)
+        return bits >> start & (2**width - 1)
 
     def codes(self, quad: int) -> Tile:
         """Four columns' codes, a byte each, as the dot instruction takes them."""
-        strip, quad = divmod(quad, QUADS)
-        offset, position = self.layout.code_offset + 4 * strip * self.layout.bits, self.format.code_shift
+        offset, position = self.strip * (4 * self.layout.bits) + self.layout.code_offset, self.format.code_shift
         codes: Tile = 0
         for width in self.layout.planes:
             cell, shift = divmod(quad * width, 8)
@@ -57,7 +63,7 @@ class Packed:
         scale = from_half(self._short(0)) * float(kind.scale_factor)
         if kind.sub_scales is None:
             return scale
-        return scale * to_float(self._sub(group * self.layout.sub_bits, kind.sub_scales.shape[1]) - kind.sub_zero)
+        return scale * to_float(self._sub(group, 0, kind.sub_scales.shape[1]) - kind.sub_zero)
 
     def bias(self, group: int) -> Tile:
         kind = self.format
@@ -65,13 +71,13 @@ class Packed:
         if kind.sub_biases is None:
             return bias
         width = kind.sub_biases.shape[1]
-        return bias * to_float(self._sub((group + 1) * self.layout.sub_bits - width, width))
+        return bias * to_float(self._sub(group, self.layout.sub_bits - width, width))
 
-    def floats(self, column: int) -> Tile:
-        """For a format that is not quantized."""
+    def floats(self) -> Tile:
+        """For a format that is not quantized, whose strips are single columns."""
         if self.layout.bits == 32:
-            return from_bits(self._word(4 * column))
-        short = self._short(2 * column)
+            return from_bits(self._word(4 * self.strip))
+        short = self._short(2 * self.strip)
         return from_bits(short << 16) if self.format.brain_float else from_half(short)
 
 
@@ -83,13 +89,13 @@ class Widened:
         self.groups = STRIP // layout.format.group
         self.size = 4 * PANEL * (QUADS + self.groups * (1 if self.format.bias is None else 2))
 
-    def fill(self, source: Packed, strip: int) -> None:
+    def fill(self, source: Packed) -> None:
         for quad in range(QUADS):
-            store(as_i32(self.place) + quad * PANEL, source.codes(strip * QUADS + quad))
+            store(as_i32(self.place) + quad * PANEL, source.codes(quad))
         for group in range(self.groups):
-            store(self._floats(group), source.scale(strip * self.groups + group))
+            store(self._floats(group), source.scale(group))
             if self.format.bias is not None:
-                store(self._floats(self.groups + group), source.bias(strip * self.groups + group))
+                store(self._floats(self.groups + group), source.bias(group))
 
     def _floats(self, index: int) -> Tile:
         return as_f32(self.place) + (QUADS + index) * PANEL
@@ -112,9 +118,15 @@ class Widened:
 
 
 def widener(layout: Layout) -> Function:
+    strips, strip_bytes = layout.format.block // STRIP, Widened(layout, None).size
+
     @traced
+    def widen_strip(place: Bytes, block: Bytes, strip: int) -> None:
+        Widened(layout, place).fill(Packed(layout, block, strip))
+
+    @compiled
     def widen(place: Bytes, block: Bytes) -> None:
-        for strip in range(layout.format.block // STRIP):
-            Widened(layout, place + strip * Widened(layout, None).size).fill(Packed(layout, block), strip)
+        for strip in range(strips):
+            widen_strip(place + strip * strip_bytes, block, strip)
 
     return widen

@@ -25,17 +25,18 @@ def read_memory() -> Function:
 
 
 def multiply_bytes() -> Function:
-    """A round is `tile_rows` * PANEL * 4 products."""
-    rows = ISA.tile_rows
+    """A round is `quantized_rows` * PANEL * 32 products."""
+    rows = ISA.quantized_rows
 
     @traced
     def multiply(total: Tile, operands: I32) -> Tile:
-        return dot_bytes(total, [(load(operands, VECTORS), spread(operands + PANEL, rows, 1))], 1, 127)
+        steps = ((load(operands + q * PANEL, VECTORS), spread(operands + q, rows, PANEL)) for q in range(8))
+        return dot_bytes(total, steps, 8, 15)
 
     def kernel(first: int, last: int, scratch: Bytes, rounds: int) -> None:
         total = full(0, rows, VECTORS)
         for index in range(first * rounds, last * rounds):
-            total = multiply(total, as_i32(scratch) + index % 2 * 2 * PANEL)
+            total = multiply(total, as_i32(scratch) + index % 2 * PANEL)
         store(as_i32(scratch), total, PANEL)
 
     return kernel

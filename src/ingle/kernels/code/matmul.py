@@ -24,26 +24,32 @@ from ingle.kernels.layout import (
 from ingle.kernels.tables import (
     BATCH_HEADER,
     BATCH_ROWS,
+    BATCH_SEGMENTS,
     SEGMENT_FIELDS,
     SEGMENT_MATRIX,
     SEGMENT_ROWS,
     SEGMENT_START,
 )
 
-LOOK_AHEAD = 4096  # bytes
+LOOK_AHEAD = 8192  # bytes
 
 
-def _add_strip(total: Tile, weights: Packed | Widened, strip: int, x: Bytes) -> Tile:
+def _add_strip(total: Tile, weights: Packed | Widened, x: Bytes, ahead: Bytes = None, lines: int = 0) -> Tile:
+    """Along the way, fetches `lines` cache lines from `ahead`: all at once they would stall the arithmetic."""
     kind, quads = weights.format, weights.format.group // 4
 
     def inputs(place: Tile) -> Tile:
         return spread(place, len(total.cells), weights.layout.input_row_bytes // 4)
 
-    for part in range(QUADS // quads):
-        group, term = strip * QUADS // quads + part, x + INPUT_TERMS + 4 * part
-        steps = ((weights.codes(group * quads + q), inputs(as_i32(x) + (part * quads + q))) for q in range(quads))
+    def step(quad: int) -> tuple[Tile, Tile]:
+        for line in range(lines * quad // QUADS, lines * (quad + 1) // QUADS):
+            prefetch(ahead + 64 * line)
+        return weights.codes(quad), inputs(as_i32(x) + quad)
+
+    for group in range(QUADS // quads):
+        term = x + INPUT_TERMS + 4 * group
         start = inputs(as_i32(term)) if kind.bias is None else full(ROUNDER_BITS)
-        dots = dot_bytes(start, steps, quads, kind.top)
+        dots = dot_bytes(start, map(step, range(group * quads, (group + 1) * quads)), quads, kind.top)
         dots = scale_integers(dots, inputs(as_f32(x + INPUT_SCALE)), inputs(as_f32(x + INPUT_ROUNDER)))
         total = fma(dots, weights.scale(group), total)
         if kind.bias is not None:
@@ -53,26 +59,24 @@ def _add_strip(total: Tile, weights: Packed | Widened, strip: int, x: Bytes) -> 
 
 def _packed_tile(layout: Layout, rows: int) -> Function:
     kind, block_bytes, row_bytes = layout.format, layout.size * PANEL, layout.input_row_bytes
-    strips, input_bytes = kind.block // STRIP, row_bytes * kind.block // CHUNK
+    strips = kind.block // STRIP if kind.quantized else kind.block  # of floats, a strip is one column
+    input_bytes = row_bytes * kind.block // CHUNK
 
     @traced
-    def add_block(total: Tile, block: Bytes, x: Bytes) -> Tile:
-        packed = Packed(layout, block)
-        if not kind.quantized:
-            prefetch(block + LOOK_AHEAD, block_bytes)
-            for column in range(kind.block):
-                total = fma(packed.floats(column), spread(as_f32(x) + column, rows, CHUNK), total)
-        for strip in range(strips):
-            start, end = (block_bytes * s // strips // 64 * 64 for s in (strip, strip + 1))
-            prefetch(block + (LOOK_AHEAD + start), end - start)
-            total = _add_strip(total, packed, strip, x + strip * QUANTIZED_STRIP_BYTES)
-        return total
+    def add_strip(total: Tile, block: Bytes, strip: int, x: Bytes) -> Tile:
+        packed, ahead = Packed(layout, block, strip), block + strip * (block_bytes // strips) + LOOK_AHEAD
+        if kind.quantized:
+            return _add_strip(total, packed, x + strip * QUANTIZED_STRIP_BYTES, ahead, -(-block_bytes // strips // 64))
+        prefetch(ahead, block_bytes // strips)
+        return fma(packed.floats(), spread(as_f32(x) + strip, rows, CHUNK), total)
 
     @compiled
     def tile(row: int, weights: Bytes, blocks: int, x: Bytes, sums: F32) -> None:
         total = load(sums + row * PANEL, VECTORS, rows, PANEL)
         for block in range(blocks):
-            total = add_block(total, weights + block * block_bytes, x + (row * row_bytes + block * input_bytes))
+            inputs = x + (row * row_bytes + block * input_bytes)
+            for strip in range(strips):
+                total = add_strip(total, weights + block * block_bytes, strip, inputs)
         store(sums + row * PANEL, total, PANEL)
 
     return tile
@@ -80,7 +84,7 @@ def _packed_tile(layout: Layout, rows: int) -> Function:
 
 def _chunk_product(layout: Layout) -> Function:
     """sums[rows, PANEL] += x[rows, a chunk] @ weights[PANEL, a chunk].T"""
-    heights = (3, 2, 1) if layout.format.quantized else (ISA.tile_rows, 2, 1)
+    heights = (4, 3, 2, 1) if layout.format.quantized else sorted({ISA.tile_rows, 4, 2, 1}, reverse=True)
     packed = in_tiles(heights, lambda rows: _packed_tile(layout, rows))
 
     @compiled
@@ -93,13 +97,15 @@ def _chunk_product(layout: Layout) -> Function:
     height, row_bytes, block_bytes = ISA.quantized_rows, layout.input_row_bytes, layout.size * PANEL
     widen, strips, strip_bytes = widener(layout), layout.format.block // STRIP, Widened(layout, None).size
 
+    many = 6 if len(layout.planes) > 1 else 12  # the rows for which widening pays
+
     @traced
     def add_widened(total: Tile, strip: Bytes, x: Bytes) -> Tile:
-        return _add_strip(total, Widened(layout, strip), 0, x)
+        return _add_strip(total, Widened(layout, strip), x)
 
     @compiled
     def product(weights: Bytes, blocks: int, x: Bytes, rows: int, sums: F32, spare: Bytes) -> None:
-        tiles = rows // height if rows >= 6 else 0
+        tiles = rows // height if rows >= many else 0
         if tiles:
             for block in range(blocks):
                 widen(spare + block * strips * strip_bytes, weights + block * block_bytes)
@@ -135,10 +141,13 @@ def matmul(format_name: str) -> Function:
         bias: F32, accumulate: int, out: F32, out_stride: int,
     ) -> None:  # fmt: skip
         sums, spare = as_f32(scratch), scratch + 4 * ROW_BLOCK * PANEL
-        for done in range(0, batch[BATCH_ROWS], ROW_BLOCK):
+        # Blocks of equal height, since a short one would pay for a whole pass over the weights.
+        passes = (batch[BATCH_ROWS] + ROW_BLOCK - 1) // ROW_BLOCK
+        height = ROW_BLOCK if batch[BATCH_SEGMENTS] > 1 else (batch[BATCH_ROWS] + 12 * passes - 1) // (12 * passes) * 12
+        for done in range(0, batch[BATCH_ROWS], height):
             for unit in range(first, last):
                 segment = batch + (BATCH_HEADER + unit // panels * SEGMENT_FIELDS)
-                start, rows = segment[SEGMENT_START] + done, min(ROW_BLOCK, segment[SEGMENT_ROWS] - done)
+                start, rows = segment[SEGMENT_START] + done, min(height, segment[SEGMENT_ROWS] - done)
                 if rows <= 0:
                     continue
                 panel = segment[SEGMENT_MATRIX] * panels + unit % panels

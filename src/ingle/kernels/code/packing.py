@@ -79,7 +79,7 @@ def _unpack_floats(layout: Layout) -> Function:
     @traced
     def unpack(out: F32, block: Bytes, lane: int, scratch: Bytes) -> None:
         for column in range(layout.format.block):
-            store(as_f32(scratch), Packed(layout, block).floats(column))
+            store(as_f32(scratch), Packed(layout, block, column).floats())
             out[column] = as_f32(scratch)[lane]
 
     return unpack

@@ -35,8 +35,8 @@ VALUE_SCALES, KEYS = 4 * PAGE, 8 * PAGE  # byte offsets in a head's page; the ke
 
 
 @traced
-def store_shorts(out: U16, x: F32, factor: float) -> None:
-    store(out, nearest(load(x) * factor))
+def store_shorts(out: U16, x: F32, factor: float, registers: int = 1) -> None:
+    store(out, nearest(load(x, registers) * factor))
 
 
 @traced
