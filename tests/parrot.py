@@ -56,6 +56,7 @@ def _last_turns(text):
 
 
 class Runner:
+    chunk_unit = 16
     batch_size, max_outputs, fingerprint, rewinds_anywhere = 512, 512, "parrot", True
 
     def __init__(self, context_length):

@@ -80,7 +80,7 @@ class Scripted:
 
     def __init__(self, network=rambling, recurrent=False, max_sequences=10_000, fingerprint="scripted"):
         self.network, self.rewinds_anywhere, self.fingerprint = network, not recurrent, fingerprint
-        self.max_sequences, self.max_outputs = max_sequences, 24
+        self.max_sequences, self.max_outputs, self.chunk_unit = max_sequences, 24, 16
         self.sequences, self.steps, self.created = {}, [], 0
         self.loaded = self.active = False
         self.permits = None  # a semaphore makes each step wait for the test

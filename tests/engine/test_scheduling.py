@@ -110,9 +110,9 @@ def test_forced_tokens_cost_no_step_each(load, logprobs):
     assert logprobs is None or [entry.token_id for entry in reply.logprobs] == reply.token_ids
 
 
-@pytest.mark.parametrize(("rate", "expected"), [(5, 16), (40, 32), (150, 64), (400, 80), (100_000, 512)])
+@pytest.mark.parametrize(("rate", "expected"), [(5, 12), (40, 32), (150, 64), (400, 80), (100_000, 512)])
 def test_chunks_follow_the_measured_rate(rate, expected):
-    pacing = Pacing(512)
+    pacing = Pacing(512, 16)
     for _ in range(5):
         pacing.record(1, pacing.step_tokens, pacing.step_tokens / rate, prefill=True)
     assert pacing.chunk(10_000, 0) == expected

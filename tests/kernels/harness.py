@@ -61,7 +61,7 @@ class Machine:
         return self.sequences.add(Stored(np.zeros(0, np.float32)))
 
     def step(self, *feeds):
-        table, token_ids = [len(feeds), 1], []
+        table, token_ids = [len(feeds), 1, 0, 0], []
         for feed, stored in zip(feeds, self.sequences.extend(feeds), strict=True):
             (full, window, states), count = stored.tables, len(feed.tokens)
             table += len(token_ids), count, stored.length - count, feed.outputs, full, window, feed.draft, states, 0

@@ -60,6 +60,7 @@ class CacheFull(Exception):
 class Runner(Protocol):
     context_length: int  # the most tokens in one sequence; one such sequence always fits when alone
     batch_size: int  # the most tokens in one step
+    chunk_unit: int  # prefill is fastest in multiples of this many tokens
     max_outputs: int  # the most rows of logits from one step
     rewinds_anywhere: bool  # every layer keeps all its state, so every length is reachable without checkpoints
     fingerprint: str  # equal for two runners only if each can `restore` the other's snapshots

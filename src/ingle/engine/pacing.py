@@ -2,7 +2,7 @@
 
 STEP_SECONDS = 0.22  # how long a prefill chunk may hold up other streams
 _SLOWEST_STEP_SECONDS = 1.0  # for a model so slow that chunks within the above would waste most of the arithmetic
-_EFFICIENT_CHUNK, _CHUNK_UNIT = 72, 12  # whole tiles of any usual height
+_EFFICIENT_CHUNK, _LEAST_CHUNK = 64, 12
 
 MAX_DRAFT_STEP = 64  # tokens in a step that carries drafts
 _PRIOR_MARGINAL = 0.08
@@ -10,9 +10,10 @@ _LEAST_MARGINAL = 0.02
 
 
 class Pacing:
-    def __init__(self, batch_size: int) -> None:
-        self._batch_size = batch_size
-        self.step_tokens = min(_EFFICIENT_CHUNK, batch_size)  # the size that a step with prefill aims for
+    def __init__(self, batch_size: int, chunk_unit: int = 1) -> None:
+        self._batch_size, self._unit = batch_size, chunk_unit
+        self._efficient = -(-_EFFICIENT_CHUNK // chunk_unit) * chunk_unit
+        self.step_tokens = min(self._efficient, batch_size)  # the size that a step with prefill aims for
         self.last_seconds = 0.0
         self.unit_seconds = 0.0  # of a step with one token, at the present contexts
         # marginal[n]: what the token after the first n adds to a step, as a share of a step with one token
@@ -24,7 +25,7 @@ class Pacing:
     def chunk(self, remaining: int, taken: int) -> int:
         """How many of a prompt's remaining tokens to add to a step that has `taken` already."""
         room = self._batch_size - taken
-        wanted = max(self.step_tokens - taken, _CHUNK_UNIT)
+        wanted = max(self.step_tokens - taken, _LEAST_CHUNK)
         if remaining <= min(wanted + wanted // 4, room):  # a small last chunk would cost a whole pass over the weights
             return remaining
         return min(wanted, room)
@@ -44,8 +45,8 @@ class Pacing:
     def _resize_chunks(self, token_seconds: float) -> None:
         self._token_seconds = (self._token_seconds + token_seconds) / 2 if self._token_seconds else token_seconds
         rate = 1 / max(self._token_seconds, 1e-9)
-        tokens = int(max(STEP_SECONDS * rate, min(_EFFICIENT_CHUNK, _SLOWEST_STEP_SECONDS * rate), _CHUNK_UNIT))
-        self.step_tokens = min(tokens - tokens % _CHUNK_UNIT, self._batch_size)
+        tokens = int(max(STEP_SECONDS * rate, min(self._efficient, _SLOWEST_STEP_SECONDS * rate), _LEAST_CHUNK))
+        self.step_tokens = min(tokens - tokens % self._unit or tokens, self._batch_size)
 
     def _learn_marginals(self, sequences: int, tokens: int, seconds: float) -> None:
         """Compares only consecutive steps of the same sequences: context length and machine load then cancel out."""

@@ -32,7 +32,7 @@ class Scheduler:
     def __init__(self, runner: Runner, *, prefix_cache: bool, speculate: bool, draft: DraftModel | None = None) -> None:
         self.runner = runner
         self.cache = PrefixCache(runner, prefix_cache)
-        self.pacing = Pacing(runner.batch_size)
+        self.pacing = Pacing(runner.batch_size, runner.chunk_unit)
         self.admission = Admission(runner, self.cache)
         self._speculate, self._draft_model = speculate, draft
         self._unannounced: set[Request] = set()

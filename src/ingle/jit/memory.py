@@ -27,7 +27,7 @@ class Block:
     def __init__(self, size: int) -> None:
         private: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if os.name == "posix" else {}
         try:
-            mapping = mmap.mmap(-1, size + SLACK + HUGE_PAGE, **private)
+            mapping = mmap.mmap(-1, round_up(size + SLACK, HUGE_PAGE) + HUGE_PAGE, **private)
         except (OSError, OverflowError) as error:
             raise OutOfMemoryError(f"The system will not reserve {size:,} bytes: {error}") from error
         if sys.platform == "linux":

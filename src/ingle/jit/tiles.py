@@ -91,6 +91,12 @@ def prefetch(place: Bytes, size: int = 64) -> None:
         call("llvm.prefetch.p0", ir.VoidType(), (as_bytes(place) + line).to(INT8), INT32(0), INT32(3), INT32(1))
 
 
+@traced
+def touch(place: Bytes) -> None:
+    """A write that changes nothing."""
+    builder.get().cmpxchg(place.address, INT8(0), INT8(0), "monotonic", "monotonic")
+
+
 def _reinterpret(tile: Tile, element: Any) -> Tile:
     return each(lambda cell: builder.get().bitcast(cell, shaped_like(cell, element)), tile)
 

@@ -83,6 +83,7 @@ class Graph:
             tasks=self.tasks,
             slots=self.slots,
         )
+        self.call(kernel("planning", "commit"), 1, self.step + 8 * t.STEP_FRESH_PAGES, step=self.step)
 
     def call(self, code: Kernel, units: int, count: Place | None, /, **arguments: Argument | Rows) -> None:
         """Rows named `x` become the kernel's parameters `x` and `x_stride`."""

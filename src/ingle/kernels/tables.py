@@ -6,7 +6,8 @@ BATCH_ROWS, BATCH_SEGMENTS, BATCH_HEADER = range(3)
 SEGMENT_MATRIX, SEGMENT_START, SEGMENT_ROWS, SEGMENT_FIELDS = range(4)
 
 # A step is a header and then a record for each feed.
-STEP_FEEDS, STEP_LOGITS, STEP_HEADER = range(3)
+# STEP_FRESH is the address of STEP_FRESH_PAGES huge pages of the cache that this step is the first to use.
+STEP_FEEDS, STEP_LOGITS, STEP_FRESH, STEP_FRESH_PAGES, STEP_HEADER = range(5)
 (
     FEED_ROW,  # its first row in the step
     FEED_TOKENS,

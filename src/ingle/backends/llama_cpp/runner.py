@@ -56,6 +56,7 @@ class LlamaRunner:
         self._embedder = Embedder(weights, settings)
         owned.callback(self._embedder.close)
         self.context_length, cells = plan_cache(settings, description)
+        self.chunk_unit = 128  # below this, llama.cpp loses more than a twentieth of its prefill rate
         self.batch_size, self.max_outputs, self.rewinds_anywhere = self.context_length, 0, True
         if self._generates:
             self._context = context = open_context(weights, settings, description, self.context_length, cells)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingle.backends.protocol import CacheFull
-from ingle.jit.memory import Block, round_up
+from ingle.jit.memory import HUGE_PAGE, Block, round_up
 
 
 class PagePool:
@@ -18,7 +18,7 @@ class PagePool:
         self._block = Block(self.stride * capacity)
         self._holders: dict[int, int] = {}
         self._free: list[int] = []  # a heap: the lowest addresses are reused first
-        self._untouched = self._block.address
+        self._untouched = self._reported = self._block.address
         self._returned: set[int] = set()  # free pages whose memory went back to the system
 
     @property
@@ -38,6 +38,11 @@ class PagePool:
         self._returned.discard(page)
         self._holders[page] = 1
         return page
+
+    def fresh_memory(self) -> tuple[int, int]:
+        """The address and number of the huge pages that have come into use since the last call."""
+        start, self._reported = self._reported, round_up(self._untouched, HUGE_PAGE)
+        return start, (self._reported - start) // HUGE_PAGE
 
     def hold(self, *pages: int) -> None:
         for page in filter(None, pages):

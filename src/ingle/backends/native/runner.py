@@ -22,6 +22,8 @@ MEAN, FIRST, LAST = 1, 2, 3  # values of `pooling_type`
 
 
 class NativeRunner:
+    chunk_unit = 12  # whole tiles, on every instruction set
+
     def __init__(
         self, net: Network, about: Description, settings: Settings, code: Mapping[Kernel, Loaded], weights: Memory
     ) -> None:
@@ -73,8 +75,14 @@ class NativeRunner:
 
     def _run(self, feeds: Sequence[Feed], logits: bool) -> int:
         """Returns the number of output rows."""
-        table, token_ids, outputs, in_use = [len(feeds), logits], list[int](), 0, set[int]()
-        for feed, stored in zip(feeds, self._sequences.extend(feeds), strict=True):
+        all_stored = self._sequences.extend(feeds)
+        table, token_ids, outputs, in_use = (
+            [len(feeds), logits, *self._sequences.fresh_memory()],
+            list[int](),
+            0,
+            set[int](),
+        )
+        for feed, stored in zip(feeds, all_stored, strict=True):
             (full, window, states), count, scales = stored.tables, len(feed.tokens), 0
             if self._adapter_names:
                 scales = stored.adapters.ctypes.data

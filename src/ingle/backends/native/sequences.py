@@ -49,6 +49,7 @@ class Sequences:
         self._full, self._window, self._state = self._pools.pools
         self._window_length = graph.window
         self.rewinds_anywhere = not (self._window.size or self._state.size)
+        self.fresh_memory = self._full.fresh_memory
         self._stored: dict[int, Stored] = {}
         self._ids = count(1)
 

@@ -1,5 +1,7 @@
-"""The first operation of a step: from its feeds, the tables that the other kernels go by (see `tables`)."""
+"""The first operations of a step: from its feeds, the tables that the other kernels go by (see `tables`)."""
 
+from ingle.jit.memory import HUGE_PAGE
+from ingle.jit.tiles import as_bytes, touch
 from ingle.jit.tracing import I64, Bytes, Function, compiled
 from ingle.kernels import tables as t
 
@@ -46,5 +48,15 @@ def plan() -> Function:
         _set_batch(tokens, row)
         _set_batch(outputs, output)
         _set_batch(logits, output * step[t.STEP_LOGITS])
+
+    return kernel
+
+
+def commit() -> Function:
+    """Has the system supply fresh memory, a huge page to a unit. Left alone, all threads would wait on the same one."""
+
+    def kernel(first: int, last: int, scratch: Bytes, step: I64) -> None:
+        for offset in range(first * HUGE_PAGE, last * HUGE_PAGE, 4096):
+            touch(as_bytes(step[t.STEP_FRESH] + offset))
 
     return kernel
