@@ -59,6 +59,14 @@ def test_forks_and_snapshots(runner, expected):
         assert_continues(runner, sequence, length, expected)
 
 
+def test_a_snapshot_holds_nothing_of_the_memory_s_earlier_owners(runner):
+    clean = runner.snapshot(first := started(runner, 37))
+    runner.free(first)
+    runner.step([Feed(other := runner.create({}), OTHER, 0)])
+    runner.free(other)
+    assert runner.snapshot(started(runner, 37)) == clean
+
+
 def test_trimming_a_draft(runner, expected):
     """Each round is (tokens, how many are a draft, how many of those are kept)."""
     sequence, length = runner.create({}), 0

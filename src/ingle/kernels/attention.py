@@ -1,23 +1,12 @@
 """Lays out attention, and the cache that it reads."""
 
-from dataclasses import dataclass
+import numpy as np
+from numpy.typing import NDArray
 
 from ingle.errors import UnsupportedModelError
 from ingle.jit.memory import Place, round_up
 from ingle.kernels import tables as t
-from ingle.kernels.graph import Graph, Rows, kernel, require_whole_registers
-
-
-@dataclass(frozen=True)
-class Cache:
-    """One layer's share of every page. Later layers may attend to it too."""
-
-    heads: int
-    key_size: int
-    value_size: int
-    padded_value_size: int
-    window: int  # a query sees itself and the tokens before it, this many in all; 0 for no limit
-    arguments: dict[str, int]
+from ingle.kernels.graph import Cache, Graph, Rows, kernel, require_whole_registers
 
 
 def remember(graph: Graph, keys: Rows, values: Rows, heads: int, window: int = 0) -> Cache:
@@ -40,7 +29,8 @@ def remember(graph: Graph, keys: Rows, values: Rows, heads: int, window: int = 0
         kernel("pages", "remember"), heads, graph.tokens.place, keys=keys, values=values, value_size=value_size,
         batch=graph.tokens.place, step=graph.step, feeds=graph.feeds, positions=graph.positions, **arguments,
     )  # fmt: skip
-    return Cache(heads, key_size, value_size, padded, window, arguments)
+    graph.caches.append(Cache(heads, key_size, value_size, padded, window, arguments))
+    return graph.caches[-1]
 
 
 def attend(
@@ -72,3 +62,14 @@ def attend(
         value_size=cache.value_size, padded_size=padded, sinks=sinks, out=out,
     )  # fmt: skip
     return out
+
+
+def erase_unused(graph: Graph, page: NDArray[np.uint8], windowed: bool, used: int) -> None:
+    """Zeroes what lies in a page after its first `used` tokens. `code/pages.py` describes the order."""
+    tokens, panel = np.arange(t.PAGE), graph.isa.panel
+    for cache in (cache for cache in graph.caches if bool(cache.window) == windowed):
+        keys = np.tile(tokens.reshape(-1, panel).repeat(4, axis=1), cache.key_size // 2)
+        values = np.tile(tokens.reshape(-1, 2).repeat(2, axis=1), panel)
+        owners = [tokens.repeat(4)] * 2 + [keys] + [values] * (cache.padded_value_size // panel)
+        kept = np.concatenate(owners, axis=None) < used
+        page[cache.arguments["offset"] :][: cache.heads * len(kept)].reshape(cache.heads, -1)[:] *= kept

@@ -46,6 +46,18 @@ class Rows:
         return replace(self, place=self.place + 4 * start, width=width)
 
 
+@dataclass(frozen=True)
+class Cache:
+    """One layer's share of every page. Later layers may attend to it too."""
+
+    heads: int
+    key_size: int
+    value_size: int
+    padded_value_size: int
+    window: int  # a query sees itself and the tokens before it, this many in all; 0 for no limit
+    arguments: dict[str, int]  # what tells a kernel where the share is
+
+
 class Graph:
     def __init__(self, isa: InstructionSet, batch_size: int) -> None:
         self.isa, self.weights, self.work = isa, Weights(isa), Region()
@@ -56,6 +68,7 @@ class Graph:
         # What sequences keep. A page or a state holds the share of every layer, at the offsets reserved here.
         self.full_page, self.window_page, self.state = Region(), Region(), Region()
         self.window = 0
+        self.caches: list[Cache] = []
 
         # Written by the caller before each step.
         self.step = self.integers("step", t.STEP_HEADER + batch_size * t.FEED_FIELDS)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ingle.errors import ModelFileError
 from ingle.kernels import attention
-from ingle.kernels.graph import Rows
+from ingle.kernels.graph import Cache, Rows
 from ingle.models.layer import Layer
 from ingle.models.network import MAX_COUNT, MAX_LENGTH, Network
 from ingle.models.rope import Rope
@@ -74,14 +74,14 @@ class Attention:
             queries = layer.norm(queries, "attn_q_norm", heads.queries, out or queries)
         return (self.query_rope or self.rope).turn(queries, heads.queries) if self.rope else queries
 
-    def remember(self, layer: Layer, keys: Rows, values: Rows, heads: Heads) -> attention.Cache:
+    def remember(self, layer: Layer, keys: Rows, values: Rows, heads: Heads) -> Cache:
         if self.normalise_heads:
             layer.norm(keys, "attn_k_norm", heads.keys, keys)
         if self.rope:
             self.rope.turn(keys, heads.keys)
         return attention.remember(layer.net.graph, keys, values, heads.keys, self.window)
 
-    def attend(self, layer: Layer, queries: Rows, cache: attention.Cache) -> Rows:
+    def attend(self, layer: Layer, queries: Rows, cache: Cache) -> Rows:
         sinks = layer.vector("attn_sinks", queries.width // cache.key_size) if self.sinks else None
         scale = self.scale or cache.key_size**-0.5
         return attention.attend(layer.net.graph, queries, cache, scale, sinks, layer.net.causal)

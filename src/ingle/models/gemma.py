@@ -4,8 +4,7 @@ import math
 
 from ingle.errors import ModelFileError
 from ingle.kernels import pruning, rowwise
-from ingle.kernels.attention import Cache
-from ingle.kernels.graph import Rows
+from ingle.kernels.graph import Cache, Rows
 from ingle.models.attention import Attention, heads_of, window_of
 from ingle.models.decoder import Decoder
 from ingle.models.feed_forward import gated, mixture

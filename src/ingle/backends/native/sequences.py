@@ -12,6 +12,7 @@ from ingle.backends.native.pages import PagePool, Pools
 from ingle.backends.protocol import Feed
 from ingle.errors import InvalidRequestError, ModelFileError
 from ingle.jit.memory import round_up
+from ingle.kernels.attention import erase_unused
 from ingle.kernels.graph import Graph
 from ingle.kernels.tables import PAGE
 
@@ -47,7 +48,7 @@ class Sequences:
     def __init__(self, graph: Graph, budget: int) -> None:
         self._pools = Pools(budget, graph.full_page.size, graph.window_page.size, graph.state.size)
         self._full, self._window, self._state = self._pools.pools
-        self._window_length = graph.window
+        self._graph = graph
         self.rewinds_anywhere = not (self._window.size or self._state.size)
         self.fresh_memory = self._full.fresh_memory
         self._stored: dict[int, Stored] = {}
@@ -107,7 +108,7 @@ class Sequences:
 
     def _first_window_page(self, length: int) -> int:
         """Of those that the token after `length` others sees."""
-        return max(0, length + 1 - self._window_length) // PAGE
+        return max(0, length + 1 - self._graph.window) // PAGE
 
     def _moment(self, stored: Stored, length: int) -> Moment | None:
         """The passing state as it was at `length`, if that is still to be had."""
@@ -213,8 +214,14 @@ class Sequences:
     def snapshot(self, sequence: int) -> bytes:
         stored = self[sequence]
         visible = stored.now.window[self._first_window_page(stored.length) :]
-        held = {self._full: stored.full, self._window: visible, self._state: [stored.now.state]}
-        return b"".join(pool.contents(page).data for pool, pages in held.items() for page in filter(None, pages))
+        parts = []
+        for pool, pages in ((self._full, stored.full), (self._window, visible)):
+            parts += [pool.contents(page) for page in pages]
+            if pages and stored.length % PAGE:  # the rest of the last page may be from someone else's conversation
+                parts[-1] = parts[-1].copy()
+                erase_unused(self._graph, parts[-1], pool is self._window, stored.length % PAGE)
+        parts += [self._state.contents(stored.now.state)] if stored.now.state else []
+        return b"".join(part.data for part in parts)
 
     def restore(self, snapshot: bytes, length: int, adapters: NDArray[np.float32]) -> int:
         first = self._first_window_page(length)
