@@ -91,6 +91,7 @@ def test_calls_are_printed_as_json(run, tmp_path):
         (["a", "--max-tokens", "1.5"], 2, "--max-tokens"),
         (["a", "--cache-bytes", "lots"], 2, "500MB"),
         (["a", "--colour"], 2, "--colour"),
+        (["what", "is", "it"], 2, "is it; put quotes"),
         (["a", "--n", 2], 1, "--json"),
         (["a", "--lora", "style"], 1, "NAME=SCALE"),
         (["a", "--schema", "absent\x1b.json"], 1, "absent\\x1b.json: No such file"),
@@ -102,6 +103,16 @@ def test_an_error_is_one_line(run, flags, status, named):
     result, out, err = run(*flags)
     assert (result, out, err.count("\n")) == (status, "", 1)
     assert named in err
+
+
+@pytest.mark.parametrize(
+    ("flag", "content", "cause"),
+    [("--schema", "null", "must hold"), ("--grammar", "\r\n", "is empty"), ("--chat-template", "", "is empty")],
+)
+def test_a_file_that_says_nothing_is_refused(run, tmp_path, flag, content, cause):
+    (path := tmp_path / "file").write_text(content)
+    status, out, err = run("a", flag, path)
+    assert (status, out, f"{path} {cause}" in err) == (1, "", True)
 
 
 def test_text_in_another_encoding_is_refused(run):

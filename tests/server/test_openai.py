@@ -165,6 +165,12 @@ def test_completions_take_several_prompts(openai_client):
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (3, 12)
 
 
+def test_completions_list_the_chosen_token_among_the_top(openai_client):
+    reply = openai_client.completions.create(model="parrot", prompt="a", max_tokens=1, logprobs=0)
+    columns = reply.choices[0].logprobs
+    assert columns.top_logprobs == [{"x": columns.token_logprobs[0]}]
+
+
 def test_completions_stream(http):
     with openai.OpenAI(base_url=str(http.base_url.join("/v1")), api_key="none") as client:
         chunks = client.completions.create(model="parrot", prompt=[[97], [98]], logprobs=0, stream=True)

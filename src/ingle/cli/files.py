@@ -25,8 +25,17 @@ def read_prose(path: Path) -> str:
     return read_text(path).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json(path: Path) -> Any:
-    return parse_json(read_text(path), _name(path))
+def read_source(path: Path) -> str:
+    """A template or a grammar. An empty one is a file that was never saved."""
+    if not (text := read_prose(path)).strip():
+        raise InvalidRequestError(f"{_name(path)} is empty")
+    return text
+
+
+def read_schema(path: Path) -> dict[str, Any]:
+    if not isinstance(schema := parse_json(read_text(path), _name(path)), dict):
+        raise InvalidRequestError(f"{_name(path)} must hold a JSON Schema object")
+    return schema
 
 
 def read_list(path: Path, key: str) -> list[Any]:

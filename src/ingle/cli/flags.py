@@ -90,7 +90,7 @@ class ModelFlags:
             pairs = _pairs("--adapter", "NAME=FILE", adapters)
             config["adapters"] = {name: Path(file).absolute() for name, file in pairs.items()}
         if self.chat_template and self.chat_template != "chatml":
-            config["chat_template"] = files.read_prose(Path(self.chat_template))
+            config["chat_template"] = files.read_source(Path(self.chat_template))
         return config
 
     def open(self, source: str, **config: Any) -> "ingle.Model":
@@ -165,8 +165,8 @@ class OptionFlags:
         if path := changes.pop("options", None):
             defaults = defaults.updated_from_json(files.read_text(path))
         readers: dict[str, Callable[[Any], Any]] = {
-            "schema": files.read_json,
-            "grammar": files.read_prose,
+            "schema": files.read_schema,
+            "grammar": files.read_source,
             "tools": lambda path: files.read_list(path, "tools"),
             "logit_bias": lambda items: _numbers("--logit-bias", "ID=BIAS", items),
             "lora": lambda items: _numbers("--lora", "NAME=SCALE", items),

@@ -1,7 +1,12 @@
 """`ingle info`."""
 
+import dataclasses
+
 from rich.filesize import decimal
 
+from ingle import ModelInfo, OutOfMemoryError
+from ingle.backends.limits import plan_cache, require_memory
+from ingle.backends.protocol import Description, Settings
 from ingle.cli import terminal
 from ingle.cli.flags import NO_MODEL_FLAGS, ModelFlags, Source, Switch
 
@@ -13,7 +18,7 @@ def info(model: Source, /, *, json: Switch = False, config: ModelFlags = NO_MODE
         json: Print one JSON object.
     """
     with config.open(model) as cold:
-        facts = cold.info
+        facts = dataclasses.replace(cold.info, problem=cold.info.problem or _lack_of_memory(cold.info, config))
     if json:
         return terminal.say_json(facts.to_dict())
     rows = {
@@ -24,16 +29,38 @@ def info(model: Source, /, *, json: Switch = False, config: ModelFlags = NO_MODE
         "tensors": ", ".join(f"{count} {kind}" for kind, count in facts.tensor_types.items()),
         "chat template": "yes" if facts.has_chat_template else "no",
     }
-    if facts.problem:
-        rows["runs here"] = f"no: {facts.problem}"
-    else:
-        engine = ", ".join(filter(None, (f"{facts.backend} backend", facts.device, facts.instruction_set)))
+    engine = ", ".join(filter(None, (f"{facts.backend} backend", facts.device, facts.instruction_set)))
+    verdict = f"yes{'' if facts.generates else ', for embeddings only'}: {engine}, {facts.threads} threads"
+    rows["runs here"] = f"no: {facts.problem}" if facts.problem else verdict
+    if facts.backend:
         rows |= {
             "vocabulary": f"{facts.vocab_size:,} tokens",
             "context": f"{facts.context_length:,} tokens (trained for {facts.trained_context:,})",
-            "runs here": f"yes{'' if facts.generates else ', for embeddings only'}: {engine}, {facts.threads} threads",
-            "weights": f"{decimal(facts.weight_bytes)} in memory",
+            "weights": _weights(facts),
             "KV cache": f"{decimal(facts.cache_bytes_per_token)} a token, up to {decimal(facts.cache_bytes)}",
             "memory needed": f"{decimal(facts.memory_bytes)} with one full context",
         }
     return terminal.say("\n".join(f"{label:<15}{' '.join(str(value).split())}" for label, value in rows.items()))
+
+
+def _weights(facts: ModelInfo) -> str:
+    size = f"{decimal(facts.weight_bytes)} in memory"
+    if (excess := facts.weight_bytes - facts.file_bytes) <= 0:
+        return size
+    cause = "packed for the kernels" + (", with the adapters" if facts.adapters else "")
+    return f"{size}: {decimal(excess)} ({excess / facts.file_bytes:.1%}) more than the file once {cause}"
+
+
+def _lack_of_memory(facts: ModelInfo, flags: ModelFlags) -> str | None:
+    """The refusal that loading would meet with the memory that is available now."""
+    settings = Settings(facts.threads, flags.context_length, flags.cache_bytes, device=flags.device or "cpu")
+    description = Description(**{field.name: getattr(facts, field.name) for field in dataclasses.fields(Description)})
+    try:
+        plan_cache(settings, description)
+        if facts.backend == "native":  # others may map the file, or offload it
+            require_memory(facts.weight_bytes, "the weights")
+            if flags.context_length:  # a default one shrinks to what the weights leave
+                require_memory(facts.memory_bytes, "the weights and the context")
+    except OutOfMemoryError as error:
+        return str(error)
+    return None

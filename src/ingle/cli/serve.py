@@ -49,9 +49,8 @@ def serve(
     """
     if not models:
         raise InvalidRequestError("give at least one MODEL to serve")
-    family, _, _, _, address = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[
-        0
-    ]
+    addresses = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    family, _, _, _, address = addresses[0]
     private = is_loopback(str(address[0]))
     if not (private or os.environ.get("INGLE_API_KEY") or allow_unauthenticated):
         raise InvalidRequestError(
@@ -78,7 +77,8 @@ def serve(
         # uvicorn raises the signal again once it has drained. With a handler in place, the exit status is then 0.
         signal.signal(signal.SIGTERM, server.handle_exit)
         shown_host = f"[{host}]" if ":" in host else host
-        terminal.note(f"Serving {', '.join(models)} at http://{shown_host}:{listener.getsockname()[1]}/v1")
+        listed = ", ".join(_names(spec)[0][0] for spec in models)
+        terminal.note(f"Serving {listed} at http://{shown_host}:{listener.getsockname()[1]}/v1")
         server.run([listener])
 
 

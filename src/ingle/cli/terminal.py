@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from cyclopts import CycloptsError
+from cyclopts import CycloptsError, UnusedCliTokensError
 
 import ingle
 
@@ -47,7 +47,9 @@ def note(line: str) -> None:
 
 
 def report(error: Exception) -> None:
-    if isinstance(error, ingle.Error | CycloptsError):
+    if isinstance(error, UnusedCliTokensError):
+        message = f"too many arguments: {' '.join(error.unused_tokens or ())}; put quotes around a text with spaces"
+    elif isinstance(error, ingle.Error | CycloptsError):
         message = str(error)
     elif isinstance(error, OSError):
         message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)

@@ -209,7 +209,9 @@ def _text_choice(index: int, text: str, logprobs: Sequence[Logprob] | None, offs
         columns = {
             "tokens": [entry["token"] for entry in entries],
             "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [{top["token"]: top["logprob"] for top in entry["top_logprobs"]} for entry in entries],
+            "top_logprobs": [  # this format always lists the chosen token, however unlikely
+                {top["token"]: top["logprob"] for top in (*entry["top_logprobs"], entry)} for entry in entries
+            ],
             "text_offset": list(accumulate((len(entry["token"]) for entry in entries[:-1]), initial=offset)),
         }
     return {"index": index, "text": text, "logprobs": columns, "finish_reason": finish}
