@@ -23,6 +23,7 @@ from ingle.gguf.types import BY_NAME, TensorType
 _CHUNK_VALUES = 1 << 22
 _NOT_NEEDED = re.compile(r".*rotary_emb\.inv_freq|embeddings\.position_ids|pooler\..*|cls\..*")
 _KEPT_EXACT = ("position_embd.weight", "token_types.weight")  # added, never multiplied
+_ENCODER_SENSITIVE = (".attn_v.weight", ".attn_output.weight")  # rounding these causes over half of an encoder's error
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def list_weights(folder: Path, network: Network, kind: TensorType) -> list[Weigh
         rotary = network.head_width if network.architecture == "llama" and re.search(r"attn_[qk]\.", name) else 0
         if len(shape) not in (1, 2) or 0 in shape or (rotary and (rotary % 2 or shape[0] % rotary)):
             raise ModelFileError(f"the tensor {original!r} in {path} cannot have the shape {shape}")
-        weights[name] = Weight(name, shape, _storage(name, shape, kind), path, original, rotary)
+        weights[name] = Weight(name, shape, _storage(name, shape, kind, network), path, original, rotary)
 
     embedding = weights.get("token_embd.weight")
     if not embedding or embedding.shape[0] != network.vocab_size:
@@ -79,10 +80,11 @@ def list_weights(folder: Path, network: Network, kind: TensorType) -> list[Weigh
     return list(weights.values())
 
 
-def _storage(name: str, shape: tuple[int, ...], kind: TensorType) -> TensorType:
+def _storage(name: str, shape: tuple[int, ...], kind: TensorType, network: Network) -> TensorType:
     if len(shape) == 1 or name in _KEPT_EXACT:
         return BY_NAME["F32"]
-    return BY_NAME["F16"] if shape[1] % kind.block_size else kind
+    sensitive = network.architecture == "bert" and name.endswith(_ENCODER_SENSITIVE) and kind.block_size > 1
+    return BY_NAME["F16"] if sensitive or shape[1] % kind.block_size else kind
 
 
 def _tensors(folder: Path) -> Iterator[tuple[Path, str, tuple[int, ...]]]:
