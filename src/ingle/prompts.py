@@ -20,7 +20,7 @@ _ALWAYS_TOKENIZED = 1 << 20  # characters
 
 def token_ids(name: str, prompt: Prompt, tokenizer: Tokenizer, special: Special = "all") -> list[int]:
     if isinstance(prompt, str):
-        ids = tokenizer.encode(prompt, add_special=True, special=special)
+        ids = tokenizer.encode(prompt, add_special=True, special=special, strict=True)
         # A prompt that was rendered from a template already spells the BOS that the file asks for.
         return ids[1:] if tokenizer.add_bos and ids[:2] == [tokenizer.bos_id] * 2 else ids
     return checked_ids(name, prompt, tokenizer.vocab_size)

@@ -94,6 +94,13 @@ def test_bytes_without_a_token_are_reported_once_without_the_text(make, caplog, 
     assert "zq" not in caplog.text
 
 
+def test_strict_encoding_names_the_characters_without_a_token(make):
+    tokenizer = make(tokens=[token for byte, token in enumerate(BYTE_TOKENS) if byte not in (1, 0xF1)], token_type=None)
+    assert tokenizer.decode(tokenizer.encode("a\0é", strict=True)) == "a\0é"
+    with pytest.raises(InvalidRequestError, match=r"spell U\+0001, U\+40000:"):
+        tokenizer.encode("a\U00040000 \1", strict=True)
+
+
 @pytest.mark.parametrize("name", {family: name for name, family in PRE_TOKENIZERS.items()}.values())
 def test_long_runs_finish(make, name):
     """Quadratic time would take minutes on any of these."""

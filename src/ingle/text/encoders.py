@@ -1,6 +1,5 @@
 """Turns ordinary text, which holds no special tokens, into ids: one encoder for each kind of vocabulary."""
 
-import logging
 import re
 import string
 import unicodedata
@@ -16,7 +15,7 @@ from ingle.gguf.pretokenizers import PRE_TOKENIZERS
 from ingle.text.merging import merge
 from ingle.text.vocabulary import BYTE_SPELLINGS, SPACE_MARK, Vocabulary
 
-Encoder = Callable[[str], Sequence[int]]
+Encoder = Callable[[str], Sequence[int]]  # a byte that has no token comes out as `~byte`, which is negative
 
 _MEMO_ENTRIES = 1 << 16
 _MEMO_PIECE_LENGTH = 32
@@ -25,8 +24,6 @@ _IDEOGRAPHS = (
     "[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002a6df\U0002a700-\U0002b81f\U0002b920-\U0002ceaf"
     "\U0002f800-\U0002fa1f]"
 )
-
-logger = logging.getLogger(__name__)
 
 
 def check_known(metadata: Metadata) -> None:
@@ -75,7 +72,6 @@ class _Symbols:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._ids = vocabulary.ids
         self._has_byte_tokens = vocabulary.model != "gpt2"
-        self._warned = False
 
     def ids(self, symbols: list[bytes]) -> list[int]:
         try:
@@ -86,12 +82,9 @@ class _Symbols:
     def _spell(self, symbol: bytes) -> list[int]:
         if symbol in self._ids:
             return [self._ids[symbol]]
-        parts = [b"<0x%02X>" % byte if self._has_byte_tokens else bytes([byte]) for byte in symbol]
-        ids = [self._ids[part] for part in parts if part in self._ids]
-        if len(ids) < len(parts) and not self._warned:
-            self._warned = True
-            logger.warning("the vocabulary has no token for some bytes of the text; they are left out, as in training")
-        return ids
+        if self._has_byte_tokens:
+            return [self._ids.get(b"<0x%02X>" % byte, ~byte) for byte in symbol]
+        return [self._ids.get(letter.encode(), ~BYTE_SPELLINGS.index(letter)) for letter in symbol.decode()]
 
 
 def _merge_ranks(vocabulary: Vocabulary) -> dict[bytes, int]:

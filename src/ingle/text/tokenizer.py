@@ -1,5 +1,6 @@
 """Text to token ids and back, from a GGUF file's header alone."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
@@ -20,6 +21,8 @@ Special = Literal["none", "user_defined", "all"]
 
 _ASCII_BLANKS = " \t\n\v\f\r"
 
+logger = logging.getLogger(__name__)
+
 
 class Tokenizer:
     """A model's tokenizer. Any number of threads may share one."""
@@ -28,6 +31,7 @@ class Tokenizer:
         metadata, model = vocabulary.metadata, vocabulary.model
         self._vocabulary = vocabulary
         self._encode_plain = encode_plain
+        self._warned = False
         self._finder = SpecialFinder(vocabulary.specials)
         self.vocab_size: int = len(vocabulary.spellings)
         self.bos_id: int | None = vocabulary.bos_id
@@ -63,11 +67,14 @@ class Tokenizer:
         vocabulary = Vocabulary(metadata)
         return cls(vocabulary, encode_plain or build_encoder(vocabulary))
 
-    def encode(self, text: str, add_special: bool = False, special: Special = "user_defined") -> list[int]:
+    def encode(
+        self, text: str, add_special: bool = False, special: Special = "user_defined", *, strict: bool = False
+    ) -> list[int]:
         """The ids of `text`, between the BOS and EOS that the file asks for if `add_special` is true.
 
         `special` says which special tokens are recognised in the text: "none" (for untrusted text),
-        "user_defined" (not control tokens) or "all".
+        "user_defined" (not control tokens) or "all". A byte that has no token is an error if `strict`, and is
+        otherwise left out, as llama.cpp does.
         """
         _check_text(text)
         if special == "none":
@@ -78,6 +85,7 @@ class Tokenizer:
             ids = self._encode(text, lambda _start, _end, _token: True)
         else:
             raise InvalidRequestError(f"special must be 'none', 'user_defined' or 'all', not {special!r}")
+        ids = self._without_gaps(ids, text, strict)
         if add_special and self.add_bos and self.bos_id is not None:
             ids.insert(0, self.bos_id)
         if add_special and self.add_eos and self.eos_id is not None:
@@ -85,12 +93,13 @@ class Tokenizer:
         return ids
 
     def encode_parts(self, parts: Iterable[tuple[str, bool]]) -> list[int]:
-        """Encodes the joined texts, recognising a special token only where all of it is in parts marked as trusted."""
+        """Encodes the joined texts strictly, recognising a special token only where all of it is in trusted parts."""
         parts = list(parts)
         text = "".join(text for text, _ in parts)
         _check_text(text)
         trust = b"".join((b"\1" if trusted else b"\0") * len(text) for text, trusted in parts)
-        return self._encode(text, lambda start, end, token: 0 not in trust[start:end] or token in self._blank_ids)
+        ids = self._encode(text, lambda start, end, token: 0 not in trust[start:end] or token in self._blank_ids)
+        return self._without_gaps(ids, text, strict=True)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, special tokens included. Bytes that are not valid UTF-8 become U+FFFD."""
@@ -108,6 +117,18 @@ class Tokenizer:
         if not 0 <= (token := int(token_id)) < self.vocab_size:
             raise InvalidRequestError(f"the token id {token} is outside the vocabulary of {self.vocab_size} tokens")
         return self._vocabulary.token_bytes(token)
+
+    def _without_gaps(self, ids: list[int], text: str, strict: bool) -> list[int]:
+        if min(ids, default=0) >= 0:
+            return ids
+        if strict:
+            culprits = [c for c in sorted(set(text)) if min(self._encode_plain(c), default=0) < 0]
+            names = ", ".join(f"U+{ord(character):04X}" for character in culprits[:16]) or "part of the text"
+            raise InvalidRequestError(f"this model's vocabulary cannot spell {names}: remove or escape it")
+        if not self._warned:
+            self._warned = True
+            logger.warning("the vocabulary has no token for some bytes of the text; they are left out of the ids")
+        return [token for token in ids if token >= 0]
 
     def _encode(self, text: str, permit: Permit) -> list[int]:
         ids: list[int] = []
