@@ -116,6 +116,7 @@ def test_json_is_recovered_only_for_an_offered_tool(name, output, rule):
         '<tool_call>{"name":"rm","arguments":{}}</tool_call>',
         '<tool_call>{"name":"ls","dir":"src"}</tool_call>',
         '<tool_call>{"name":"ls","arguments":{"dir":NaN}}</tool_call>',
+        '<tool_call>{"name":"ls","arguments":{"dir":1e999}}</tool_call>',
         '<tool_call>{"name":"ls","arguments":{"dir":"\\ud800"}}</tool_call>',
         '<tool_call>{"name":"ls","arguments":{"dir":' + "[" * 500 + "]" * 500 + "}}</tool_call>",
     ],

@@ -107,6 +107,11 @@ def test_a_result_whose_call_was_trimmed_away_is_kept(template):
     assert "Piece" in template.render([say("user", "Hi"), say("assistant", "Hm"), say("tool", "Piece")], [WEATHER])
 
 
+@pytest.mark.parametrize("name", DIGESTS)
+def test_a_history_that_ends_on_the_assistant_keeps_its_system_message(template):
+    assert "Piece" in template.render([say("system", "Piece"), say("user", "Hi"), say("assistant", "Hm")])
+
+
 @pytest.mark.parametrize("name", DIALECTS)
 def test_a_rendered_turn_parses_back(name, template):
     dialect, end = DIALECTS[name]

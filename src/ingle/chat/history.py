@@ -16,12 +16,15 @@ from ingle.chat.traits import Traits, with_string_arguments
 _EXAMPLE_CALL = {"id": "a1b2c3d4e", "function": {"name": "tool_name", "arguments": {"argument_name": "value"}}}
 
 
-def adapt(history: list[Json], traits: Traits, strict: bool) -> list[Json]:
-    """`strict` is for a template that refused the first attempt: it also alternates turns and fills every field."""
+def adapt(history: list[Json], traits: Traits, strict: bool, asks: bool) -> list[Json]:
+    """`strict` is for a template that refused the first attempt: it also alternates turns and fills every field.
+
+    `asks` says that a model will answer the prompt, which is otherwise the record of a finished conversation.
+    """
     if any("tool_calls" in message or message["role"] == "tool" for message in history):
         history = _adapt_calls(history, traits, strict)
     if any(message["role"] == "system" for message in history):
-        history = _adapt_system(history, traits)
+        history = _adapt_system(history, traits, asks)
     if strict:
         history = _alternating(history)
     for message in history:
@@ -102,7 +105,7 @@ def _short_id(call_id: str) -> str:
     return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
 
 
-def _adapt_system(history: list[Json], traits: Traits) -> list[Json]:
+def _adapt_system(history: list[Json], traits: Traits, asks: bool) -> list[Json]:
     """A late system message becomes a user message where it stands, so that the prompt before it stays cached."""
     if any(message["role"] == "system" for message in history[1:]) and not traits.late_system:
         leading = next((index for index, message in enumerate(history) if message["role"] != "system"), len(history))
@@ -112,12 +115,12 @@ def _adapt_system(history: list[Json], traits: Traits) -> list[Json]:
                 message["role"] = "user"
     if history[0]["role"] != "system":
         return history
-    users = [message for message in history if message["role"] == "user"]
+    users, last = [message for message in history if message["role"] == "user"], history[-1]["role"]
     if not traits.system or not (users or traits.system_before_result):
         if history[1:2] != users[:1] or not users:
             return [history[0] | {"role": "user"}, *history[1:]]
         host = users[0]
-    elif history[-1]["role"] == "tool" and not traits.system_before_result:
+    elif (last == "tool" or (last == "assistant" and asks)) and not traits.system_before_result:
         host = users[-1]
     else:
         return history

@@ -95,7 +95,8 @@ class ChatTemplate:
                 for name, value in arguments.items()
             }
             try:
-                return self._run(adapt(messages, self.traits, strict), listed or self.traits.no_tools, True, extra)
+                adapted = adapt(messages, self.traits, strict, asks=arguments.get("add_generation_prompt", True))
+                return self._run(adapted, listed or self.traits.no_tools, True, extra)
             except TemplateLimitError:
                 raise
             except TemplateError as error:
