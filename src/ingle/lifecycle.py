@@ -177,8 +177,9 @@ class Lifecycle:
                 with ModelFile(resolve(self._config.draft, self._config.progress)) as draft_file:
                     _check_vocabularies(file, draft_file)
                     plain = dataclasses.replace(self._settings, adapters={})
-                    _, draft_provider, small = registry.choose(self._config.backend, draft_file, plain)
-                    settings, draft_settings = _divide_cache(self._settings, self.info, small)
+                    name, draft_provider, small = registry.choose(self._config.backend, draft_file, plain)
+                    lazy = name == self.info.backend == "native"
+                    settings, draft_settings = _divide_cache(self._settings, self.info, small, lazy)
                     backend = _load_weights(provider, file, description, settings)
                     on_failure.callback(backend.close)
                     draft = _load_weights(draft_provider, draft_file, small, draft_settings)
@@ -215,13 +216,18 @@ def _check_vocabularies(file: ModelFile, draft: ModelFile) -> None:
         raise InvalidRequestError(f"the draft model {draft.path} has a different vocabulary from {file.path}")
 
 
-def _divide_cache(settings: Settings, target: ModelInfo, draft: Description) -> tuple[Settings, Settings]:
-    """Shares a stated budget so that both models hold the same number of tokens."""
-    if settings.cache_bytes is None:
-        return settings, dataclasses.replace(settings, adapters={})
-    share = draft.cache_bytes_per_token / max(draft.cache_bytes_per_token + target.cache_bytes_per_token, 1)
-    draft_bytes = max(int(target.cache_bytes * share), 1)
+def _divide_cache(settings: Settings, target: ModelInfo, draft: Description, lazy: bool) -> tuple[Settings, Settings]:
+    """Shares the budget so that both models hold the same number of tokens.
+
+    Unless both commit memory as they use it (`lazy`), a default budget stays unstated: stating it would allocate it.
+    """
+    plain = dataclasses.replace(settings, adapters={})
+    if settings.cache_bytes is None and not lazy:
+        return settings, plain
+    ours, theirs = max(target.cache_bytes_per_token, 1), max(draft.cache_bytes_per_token, 1)
+    least = 1 if settings.cache_bytes else settings.context_length or 1
+    tokens = max(target.cache_bytes // (ours + theirs), least)
     return (
-        dataclasses.replace(settings, cache_bytes=max(target.cache_bytes - draft_bytes, 1)),
-        dataclasses.replace(settings, cache_bytes=draft_bytes, adapters={}),
+        dataclasses.replace(settings, cache_bytes=tokens * ours),
+        dataclasses.replace(plain, cache_bytes=tokens * theirs),
     )

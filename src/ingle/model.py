@@ -160,7 +160,7 @@ class Model:
 
     def count_chat_tokens(self, messages: Messages, **options: Any) -> int:
         """The prompt length that `chat` would use."""
-        return len(self._lifecycle.language.chat.prepare(messages, self.options.replace(**options)).token_ids)
+        return len(self._chat_tokens(messages, options))
 
     def count_embedding_tokens(self, texts: str | Iterable[Prompt]) -> int:
         """How many tokens `embed` would read in all, before any truncation."""
@@ -198,6 +198,9 @@ class Model:
 
     def _embedding_ids(self, name: str, text: Prompt) -> list[int]:
         return prompts.token_ids(name, text, self.tokenizer, special="none")
+
+    def _chat_tokens(self, messages: Messages, options: Mapping[str, Any]) -> list[int]:
+        return self._lifecycle.language.chat.prepare(messages, self.options.replace(**options)).token_ids
 
     def _stream_chat(self, messages: Messages, options: Mapping[str, Any], pin: Pin | None) -> Stream:
         started, engine = time.perf_counter(), self._generating_engine()

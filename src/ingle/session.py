@@ -12,7 +12,7 @@ from ingle.engine import tasks
 from ingle.engine.locks import ProcessLock
 from ingle.engine.loop import Engine
 from ingle.engine.prefix_cache import Pin
-from ingle.errors import InvalidRequestError, StateError
+from ingle.errors import Error, InvalidRequestError, StateError
 from ingle.reply import Reply
 from ingle.stream import Stream
 from ingle.transcript import Transcript
@@ -25,6 +25,8 @@ class _Host(Protocol):
     """What a session needs of its model."""
 
     def _stream_chat(self, messages: list[Message], options: Mapping[str, Any], pin: Pin) -> Stream: ...
+
+    def _chat_tokens(self, messages: list[Message], options: Mapping[str, Any]) -> list[int]: ...
 
     def _engine_if_active(self) -> Engine | None: ...
 
@@ -39,6 +41,7 @@ class Session:
 
     def __init__(self, model: _Host, system: str | None, options: Mapping[str, Any]) -> None:
         self._model, self._options = model, options
+        self._last_options = options  # those of the latest turn
         self._pin = Pin()
         self._opening = [] if system is None else [{"role": "system", "content": checks.text("system", system)}]
         self._history: list[Message] = list(self._opening)
@@ -64,13 +67,16 @@ class Session:
             return stream.reply
 
     def stream_chat(self, message: Said, **options: Any) -> Stream:
+        if message == "":
+            raise InvalidRequestError("the message is empty")
         if isinstance(message, str):
             message = {"role": "user", "content": message}
         said = _own_copy([message] if isinstance(message, Mapping) else message)
         with self._lock():
             self._settle()
-            stream = self._model._stream_chat(self._history + said, {**self._options, **options}, self._pin)
-            self._turn = _Turn(said, stream._transcript)
+            options = {**self._options, **options}
+            stream = self._model._stream_chat(self._history + said, options, self._pin)
+            self._turn, self._last_options = _Turn(said, stream._transcript), options
             return stream
 
     def clear(self) -> None:
@@ -84,8 +90,9 @@ class Session:
         target = checks.path("path", path)
         with self._lock():
             self._settle()
-            engine = self._model._engine_if_active()
-            snapshot = engine.run(partial(tasks.snapshot, pin=self._pin)) if engine else None
+            snapshot = None
+            if engine := self._model._engine_if_active():
+                snapshot = engine.run(partial(tasks.snapshot, pin=self._pin, likely_next=self._likely_next()))
             session_file.write(target, self._history, snapshot)
 
     def restore(self, path: str | PathLike[str]) -> None:
@@ -117,6 +124,13 @@ class Session:
 
     def __del__(self) -> None:
         self._release()
+
+    def _likely_next(self) -> list[int]:
+        """The prompt of one more question. Templates may write the last turn anew in it, without its reasoning."""
+        try:
+            return self._model._chat_tokens([*self._history, {"role": "user", "content": "?"}], self._last_options)
+        except Error:  # a history that cannot be continued is still worth saving
+            return []
 
     def _turn_messages(self) -> list[Message]:
         if self._turn is None or not self._turn.transcript.request.done:

@@ -199,3 +199,8 @@ def test_a_well_sealed_file_of_nonsense_gives_a_typed_error_or_a_normal_run(load
 
     attempt()
     assert not caplog.records
+
+
+def test_an_empty_message_is_refused_as_in_chat(load):
+    with load().session() as session, pytest.raises(ingle.InvalidRequestError, match="empty"):
+        session.chat("")

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingle.backends.protocol import CacheFull, Feed
-from ingle.engine.prefix_cache import Entry, Pin, key_of
+from ingle.engine.prefix_cache import Entry, Pin, common_tokens, key_of
 from ingle.engine.sampler import refuse_non_finite
 from ingle.engine.scheduler import Scheduler
 from ingle.errors import InvalidRequestError, ModelFileError, OutOfMemoryError
@@ -60,12 +61,21 @@ def embed(scheduler: Scheduler, texts: list[list[int]]) -> Task[NDArray[np.float
     return np.concatenate(rows)
 
 
-def snapshot(scheduler: Scheduler, pin: Pin) -> Task[Snapshot | None]:
+def snapshot(scheduler: Scheduler, pin: Pin, likely_next: list[int]) -> Task[Snapshot | None]:
+    """A snapshot has no checkpoints. So where layers cannot rewind, it ends before `likely_next` parts from it."""
     yield  # the scheduler first hands the pin a turn that has just been stopped
     entry, runner = pin.entry, scheduler.runner
-    return (
-        Snapshot(runner.fingerprint, entry.adapters, entry.tokens, runner.snapshot(entry.sequence)) if entry else None
-    )
+    if entry is None:
+        return None
+    length = runner.reachable(entry.sequence, common_tokens(entry.key, key_of(likely_next, entry.adapters)))
+    if 0 < length < entry.length and not runner.rewinds_anywhere:
+        with suppress(CacheFull):
+            prefix = scheduler.cache.making_room(lambda: runner.fork(entry.sequence, length), spare=entry)
+            try:
+                return Snapshot(runner.fingerprint, entry.adapters, entry.tokens[:length], runner.snapshot(prefix))
+            finally:
+                runner.free(prefix)
+    return Snapshot(runner.fingerprint, entry.adapters, entry.tokens, runner.snapshot(entry.sequence))
 
 
 def restore(scheduler: Scheduler, pin: Pin, saved: Snapshot) -> Task[None]:
