@@ -1,6 +1,7 @@
 """How a model is loaded and run: the keywords of `ingle.load`."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from os import PathLike
@@ -55,6 +56,9 @@ class Config:
                 checks.flag(name, value)
             elif name in ("chat_template", "dialect", "backend"):
                 checks.text(name, value)
+        if self.chat_template not in (None, "chatml") and not re.search("{[{%]", self.chat_template):
+            # A path or a family's name would render as itself, with no message in it.
+            checks.refuse("chat_template", "Jinja source or 'chatml'", self.chat_template)
         if self.dialect is not None:
             checks.known_names("dialect", [self.dialect], [dialect.name for dialect in DIALECTS])
         if self.device not in ("cpu", "gpu"):

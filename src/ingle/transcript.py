@@ -125,7 +125,8 @@ class Transcript:
 
     def _parsed(self, choice: Choice, reply: Reply) -> Any:
         schema = self.request.options.schema
-        if schema is None or choice.truncated or reply.tool_calls or reply.stop_string is not None:
+        finished = not choice.truncated and choice.tokens[-1] in self.request.tokenizer.end_ids  # and not by a stop
+        if schema is None or not finished or reply.tool_calls:
             return None
         from ingle.chat.schemas import parse_value  # imports Pydantic
 

@@ -59,3 +59,23 @@ def test_load_and_unload_cycles_leave_memory_and_threads_flat(smollm_path):
         readings.append(process.memory_info().rss)
     assert readings[-1] - readings[2] < model.info.weight_bytes / 5
     assert threading.active_count() == threads
+
+
+def test_a_prompt_is_never_read_with_characters_missing(smollm_path):
+    with ingle.load(smollm_path, threads=1) as model:
+        for call in (model.chat, model.complete, model.embed, model.count_tokens):
+            with pytest.raises(ingle.InvalidRequestError, match=r"U\+0004"):
+                call("end\4of text")
+        assert model.chat("\ufeffa\0b\r\n\x1b[0m", max_tokens=1).usage.completion_tokens == 1
+
+
+@pytest.mark.parametrize("template", ["llama3", "templates/chat.jinja", ""])
+def test_a_name_or_path_is_not_taken_for_a_template(smollm_path, template):
+    with pytest.raises(ingle.InvalidRequestError, match="Jinja source"):
+        ingle.Model(smollm_path, chat_template=template)
+
+
+def test_a_stop_token_inside_a_schema_ends_the_reply_unparsed(smollm_path):
+    with ingle.load(smollm_path, threads=1) as model:
+        reply = model.chat("Hi", schema={"const": [7, 8]}, stop_token_ids=model.tokenizer.encode("8"))
+    assert (reply.finish_reason, reply.parsed, reply.text.strip()) == ("stop", None, "[7,")
