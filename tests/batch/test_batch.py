@@ -60,6 +60,13 @@ def test_each_bad_line_gives_an_error_row(batch, tmp_path, capsys):
     assert results(output) == rows
 
 
+def test_a_json_array_is_refused_as_a_whole(batch, write_requests, capsys):
+    source, output = write_requests("ab")
+    source.write_text(json.dumps(results(source), indent=2))
+    assert (batch(source, output), output.exists()) == (1, False)
+    assert "one request on each line" in capsys.readouterr().err
+
+
 def test_a_job_that_answers_nothing_fails(batch, write_requests, capsys):
     assert batch(*write_requests("ab", temperature=-1)) == 1
     assert "all 2 rows failed" in capsys.readouterr().err

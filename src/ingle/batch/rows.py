@@ -45,6 +45,8 @@ def _keyed_rows(data: bytes, model_name: str) -> Iterator[tuple[str, Row]]:
     encoding = encoding_of(data)
     # Undecodable bytes become lone surrogates, which fail their own line only.
     text = data.decode(encoding, "surrogatepass" if encoding == "utf-16" else "surrogateescape")
+    if re.match(r"\s*\[\s*\{", text) and text.rstrip().endswith("]"):
+        raise ingle.InvalidRequestError("the input is one JSON array, but a batch file has one request on each line")
     first_lines: dict[str, int] = {}
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         if not line.strip():
