@@ -3,7 +3,6 @@ import json
 import logging
 import signal
 import subprocess
-from functools import partial
 
 import pytest
 
@@ -134,9 +133,7 @@ def test_compiling_is_announced(run, monkeypatch):
 @pytest.mark.parametrize(("ending", "status"), [("interrupt", 130), ("close", 141)])
 def test_an_interrupt_or_a_closed_pipe_ends_it_quietly(parrot_path, ending, status):
     command = [INGLE, "run", parrot_path, "a", "--raw", "--backend", "parrot"]
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    heed_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores them
-    with subprocess.Popen(command, preexec_fn=heed_interrupts, **pipes) as process:
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         assert process.stdout.read(1) == b"x"
         process.send_signal(signal.SIGINT) if ending == "interrupt" else process.stdout.close()
         assert (process.wait(60), process.stderr.read()) == (status, b"")

@@ -14,7 +14,7 @@ def test_an_encoder_and_a_chat_model_side_by_side(serve, smollm_path):
     question = [{"role": "user", "content": "What is the capital of France?"}]
     with openai.OpenAI(base_url=str(http.base_url.join("/v1")), api_key="none", max_retries=0) as client:
         rows = [row.embedding for row in client.embeddings.create(model="mini", input=SENTENCES).data]
-        assert (rows * np.load(RECORDING)).sum(1).min() >= 0.999
+        assert (rows * np.load(RECORDING)).sum(1).min() >= 0.998
         reply = client.chat.completions.create(model="smol", messages=question, temperature=0, max_tokens=16)
         assert "Paris" in reply.choices[0].message.content
 

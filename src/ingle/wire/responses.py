@@ -234,16 +234,18 @@ class _Events(BlockWriter):
         response = self._response | {"status": "failed", "error": cause, "output": self.blocks}
         return self._event("failed", response=response)
 
-    def _event(self, name: str, **fields: Any) -> Json:
+    def _event(self, name: str, /, **fields: Any) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
-    def _item_event(self, name: str, **fields: Any) -> Json:
+    def _item_event(self, name: str, /, **fields: Any) -> Json:
         return self._event(name, item_id=self._item_id, output_index=len(self.blocks), **fields)
 
     def _content_event(self, event: Event, stage: str, key: str) -> Json:
         fields: Json = {key: event.text, "content_index": 0}
         if event.tool_call:
             fields = {key: event.tool_call.to_openai()["function"]["arguments"]}
+            if stage == "done":  # some releases of OpenAI's client require it
+                fields["name"] = event.tool_call.name
         elif event.kind == "text":
             fields["logprobs"] = [entry.to_openai() for entry in event.logprobs]
         return self._item_event(f"{self._NAMES[event.kind]}.{stage}", **fields)
