@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import pytest
@@ -22,3 +23,11 @@ def smollm_path():
     from ingle.gguf.sources import resolve
 
     return resolve("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(autouse=True)
+def heed_interrupts():
+    """A shell's background job ignores Ctrl-C, and so would the commands that it starts."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)

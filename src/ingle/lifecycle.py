@@ -143,6 +143,10 @@ class Lifecycle:
             yield file
 
     def _read_header(self, file: ModelFile) -> None:
+        if file.metadata.string("general.type", None) == "adapter":
+            raise ModelFileError(
+                f"{file.path} is a LoRA adapter: load its base model, and name this among the adapters"
+            )
         facts = describe_file(file, self._settings)
         self._choice: tuple[Provider, Description] | None = None
         try:

@@ -1,19 +1,10 @@
 import io
-import signal
 import sys
 
 import pytest
 
 from ingle.cli.main import main
 from tests.parrot import parrot_path  # noqa: F401
-
-
-@pytest.fixture(autouse=True)
-def heed_interrupts():
-    """A shell's background job ignores Ctrl-C, and so would the commands that it starts."""
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, inherited)
 
 
 @pytest.fixture

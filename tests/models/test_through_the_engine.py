@@ -3,7 +3,7 @@
 import pytest
 
 import ingle
-from tests.models.random_files import sketch_of
+from tests.models.random_files import sketch_of, write_adapter
 
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}{{ 'a:' if add_generation_prompt }}"
 OPTIONS = {"temperature": 0, "max_tokens": 24}
@@ -33,3 +33,8 @@ def test_a_next_turn_and_a_cancel_keep_the_prompt(models):
         second = session.chat("And then?")
         assert second.usage.cached_tokens >= first.usage.prompt_tokens - 4
         assert second.text == plain.chat(session.messages[:-1], **OPTIONS).text
+
+
+def test_an_adapter_is_not_taken_for_a_model(tmp_path):
+    with pytest.raises(ingle.ModelFileError, match="is a LoRA adapter"):
+        ingle.load(write_adapter(tmp_path / "adapter.gguf", "llama"))

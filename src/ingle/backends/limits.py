@@ -10,7 +10,7 @@ from ingle.errors import ContextLengthError, InvalidRequestError, OutOfMemoryErr
 def require_memory(needed: int, purpose: str) -> None:
     available = machine.available_bytes()
     if needed > available:
-        raise OutOfMemoryError(f"{purpose} would take {_mebibytes(needed)}, and {_mebibytes(available)} is available")
+        raise OutOfMemoryError(f"{purpose} would take {_size(needed)}, and {_size(available)} is available")
 
 
 def plan_cache(settings: Settings, description: Description) -> tuple[int, int]:
@@ -21,7 +21,7 @@ def plan_cache(settings: Settings, description: Description) -> tuple[int, int]:
     needed = context * per_token
     if settings.cache_bytes and needed > settings.cache_bytes:
         raise OutOfMemoryError(
-            f"a context of {context} tokens would take {_mebibytes(needed)}, and cache_bytes is {_mebibytes(budget)}"
+            f"a context of {context} tokens would take {_size(needed)}, and cache_bytes is {_size(budget)}"
         )
     if settings.device == "cpu":
         require_memory(needed, f"a context of {context} tokens")
@@ -55,5 +55,5 @@ def check_step(runner: Runner, feeds: Sequence[Feed], length_of: Callable[[int],
         )
 
 
-def _mebibytes(count: int) -> str:
-    return f"{count / 2**20:,.1f} MiB"
+def _size(count: int) -> str:
+    return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count:,} bytes"

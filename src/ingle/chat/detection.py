@@ -1,7 +1,6 @@
 """Telling a template's dialect and reasoning markers from what it writes, never from a model's name."""
 
 import json
-import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -77,7 +76,9 @@ def _calls_alone(plain: str, turn: str, reasoning: Reasoning | None) -> str:
     for marker in (reasoning.open, reasoning.close, *reasoning.wrappers) if reasoning else ():
         plain, turn = plain.replace(marker, ""), turn.replace(marker, "")
     header, _, ending = plain.partition("Answer0")
-    for atom in os.path.commonprefix([atoms(header), atoms(turn)]):  # noqa: RUF071
+    for atom, other in zip(atoms(header), atoms(turn), strict=False):
+        if atom != other:
+            break
         turn = turn.partition(atom)[2]
     for atom in atoms(turn)[::-1][: len(atoms(ending))]:
         turn = turn.rpartition(atom)[0]
