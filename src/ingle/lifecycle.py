@@ -145,7 +145,7 @@ class Lifecycle:
     def _read_header(self, file: ModelFile) -> None:
         if file.metadata.string("general.type", None) == "adapter":
             raise ModelFileError(
-                f"{file.path} is a LoRA adapter: load its base model, and name this among the adapters"
+                f"{file.path} is a LoRA adapter: load its base model, with this in adapters"
             )
         facts = describe_file(file, self._settings)
         self._choice: tuple[Provider, Description] | None = None
