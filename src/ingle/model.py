@@ -193,7 +193,7 @@ class Model:
             inputs.append(ids)
         prompts.check_length("texts", bool(inputs), limit)
         rows = engine.run(partial(tasks.embed, texts=inputs))
-        rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+        rows /= np.maximum(np.linalg.norm(rows.astype(np.float64), axis=1, keepdims=True), 1e-12)  # cannot overflow
         return rows
 
     def _embedding_ids(self, name: str, text: Prompt) -> list[int]:
