@@ -144,9 +144,7 @@ class Lifecycle:
 
     def _read_header(self, file: ModelFile) -> None:
         if file.metadata.string("general.type", None) == "adapter":
-            raise ModelFileError(
-                f"{file.path} is a LoRA adapter: load its base model, with this in adapters"
-            )
+            raise ModelFileError(f"{file.path} is a LoRA adapter: load its base model, with this in adapters")
         facts = describe_file(file, self._settings)
         self._choice: tuple[Provider, Description] | None = None
         try:

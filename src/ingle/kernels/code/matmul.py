@@ -82,6 +82,28 @@ def _packed_tile(layout: Layout, rows: int) -> Function:
     return tile
 
 
+def _widened_tile(layout: Layout, rows: int) -> Function:
+    row_bytes, strip_bytes, tallest = layout.input_row_bytes, Widened(layout, None).size, ISA.quantized_rows
+
+    @traced
+    def add_strip(total: Tile, strip: Bytes, x: Bytes) -> Tile:
+        return _add_strip(total, Widened(layout, strip), x)
+
+    @compiled
+    def tile(row: int, widened: Bytes, strips: int, x: Bytes, sums: F32, following: Bytes, lines: int) -> None:
+        """The tiles fetch the `following` chunk between them, at an even pace of `lines` for each strip."""
+        total, ahead = load(sums + row * PANEL, VECTORS, rows, PANEL), following + row // tallest * strips * lines * 64
+        for strip in range(strips):
+            for _ in range(lines):
+                prefetch(ahead)
+                ahead += 64
+            inputs = x + (row * row_bytes + strip * QUANTIZED_STRIP_BYTES)
+            total = add_strip(total, widened + strip * strip_bytes, inputs)
+        store(sums + row * PANEL, total, PANEL)
+
+    return tile
+
+
 def _chunk_product(layout: Layout) -> Function:
     """sums[rows, PANEL] += x[rows, a chunk] @ weights[PANEL, a chunk].T"""
     heights = (4, 3, 2, 1) if layout.format.quantized else sorted({ISA.tile_rows, 4, 2, 1}, reverse=True)
@@ -94,33 +116,20 @@ def _chunk_product(layout: Layout) -> Function:
     if not layout.format.quantized:
         return directly
 
-    height, row_bytes, block_bytes = ISA.quantized_rows, layout.input_row_bytes, layout.size * PANEL
+    tallest, block_bytes = ISA.quantized_rows, layout.size * PANEL
     widen, strips, strip_bytes = widener(layout), layout.format.block // STRIP, Widened(layout, None).size
-
+    widened = in_tiles(range(tallest, 0, -1), lambda rows: _widened_tile(layout, rows))
     many = 6 if len(layout.planes) > 1 else 12  # the rows for which widening pays
-
-    @traced
-    def add_widened(total: Tile, strip: Bytes, x: Bytes) -> Tile:
-        return _add_strip(total, Widened(layout, strip), x)
 
     @compiled
     def product(weights: Bytes, blocks: int, x: Bytes, rows: int, sums: F32, spare: Bytes) -> None:
-        tiles = rows // height if rows >= many else 0
-        if tiles:
-            for block in range(blocks):
-                widen(spare + block * strips * strip_bytes, weights + block * block_bytes)
-            # The next chunk is fetched at an even pace while this one is in use.
-            ahead, lines = weights + blocks * block_bytes, block_bytes // (64 * strips * tiles) + 1
-            for row in range(0, tiles * height, height):
-                total = load(sums + row * PANEL, VECTORS, height, PANEL)
-                for strip in range(blocks * strips):
-                    for _ in range(lines):
-                        prefetch(ahead)
-                        ahead += 64
-                    inputs = x + (row * row_bytes + strip * QUANTIZED_STRIP_BYTES)
-                    total = add_widened(total, spare + strip * strip_bytes, inputs)
-                store(sums + row * PANEL, total, PANEL)
-        packed(tiles * height, rows, (weights, blocks, x, sums))
+        if rows < many:
+            directly(weights, blocks, x, rows, sums, spare)
+            return
+        for block in range(blocks):
+            widen(spare + block * strips * strip_bytes, weights + block * block_bytes)
+        lines = block_bytes // (64 * strips * ((rows + tallest - 1) // tallest)) + 1
+        widened(0, rows, (spare, blocks * strips, x, sums, weights + blocks * block_bytes, lines))
 
     return product
 
