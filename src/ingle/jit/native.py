@@ -1,6 +1,7 @@
 """The few operations that each instruction set spells differently."""
 
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 from llvmlite import ir
@@ -69,11 +70,13 @@ def dot_bytes(total: Tile, steps: Iterable[tuple[Tile, Tile]], count: int, top: 
     `steps` is consumed lazily, so each operand is computed just before its use.
     """
     b = builder.get()
-    if ISA.name == "avx2" and 2 * count * top * 127 < 2**15:  # all the steps fit in 16 bits: widen once
-        pairs = 0
-        for codes, x in steps:
-            pairs = each(lambda p, c, v: b.bitcast(b.add(*_as(SHORTS, p), _byte_pairs(c, v)), INTS), pairs, codes, x)  # type: ignore[assignment]
-        return each(lambda t, p: _dot2(t, p, SHORTS(1)), total, pairs)
+    if ISA.name == "avx2" and (run := 2**15 // (2 * top * 127)):  # this many steps fit in 16 bits
+        for _ in range(0, count, run):
+            pairs: Tile = 0
+            for codes, x in islice(steps, run):
+                pairs = each(lambda p, c, v: b.bitcast(b.add(*_as(SHORTS, p), _byte_pairs(c, v)), INTS), pairs, codes, x)
+            total = each(lambda t, p: _dot2(t, p, SHORTS(1)), total, pairs)
+        return total
     for codes, x in steps:
         total = each(lambda t, c, v: _dot4(t, c, v, top > 127), total, codes, x)
     return total
