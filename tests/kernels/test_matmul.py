@@ -81,14 +81,18 @@ def test_a_type_unpacks_exactly_and_multiplies_the_same_in_any_batch(isa, name):
 
 
 @every_isa
-@pytest.mark.parametrize("name", ["Q8_0", "Q4_0"])
-def test_extreme_codes_do_not_saturate(isa, name):
-    blocks = np.zeros((2, BY_NAME[name].block_bytes), np.uint8)
-    blocks[:, :2] = np.array([1], "<f2").view(np.uint8)
-    blocks[0, 2:], blocks[1, 2:] = (0x80, 0x7F) if name == "Q8_0" else (0x00, 0xFF)
+@pytest.mark.parametrize(
+    ("name", "least", "greatest", "scale_at"),
+    [("Q8_0", 0x80, 0x7F, 0), ("Q4_0", 0x00, 0xFF, 0), ("Q5_1", 0x00, 0xFF, 0), ("Q6_K", 0x01, 0xFF, 208)],
+)
+def test_extreme_codes_do_not_saturate(isa, name, least, greatest, scale_at):
+    width, blocks = BY_NAME[name].block_size, np.zeros((2, BY_NAME[name].block_bytes), np.uint8)
+    blocks[0], blocks[1] = least, greatest
+    scales = np.ones(2 if name == "Q5_1" else 1, "<f2").view(np.uint8)
+    blocks[:, scale_at : scale_at + len(scales)] = scales
     graph = Graph(isa, 4)
-    x, out = graph.rows("x", 32, graph.tokens), graph.rows("out", 2, graph.tokens)
-    linear.Input(graph, x).times(matrix_from(graph, blocks, name, 2, 32), out, accumulate=True)
+    x, out = graph.rows("x", width, graph.tokens), graph.rows("out", 2, graph.tokens)
+    linear.Input(graph, x).times(matrix_from(graph, blocks, name, 2, width), out, accumulate=True)
     with Machine(graph) as machine:
         machine[x][:], machine[out][:] = [[1], [-1], [0], [np.nan]], 5
         machine.run([0] * 4)

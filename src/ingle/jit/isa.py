@@ -32,7 +32,7 @@ INSTRUCTION_SETS = {
     for isa in (
         InstructionSet("avx512vnni", "x86_64", _AVX512, 16, 4, 6, 3, unsigned_dot=True),
         InstructionSet("avxvnni", "x86_64", (*_AVX2, "avxvnni"), 8, 2, 6, 3, unsigned_dot=True),
-        InstructionSet("avx2", "x86_64", _AVX2, 8, 2, 6, 2),
+        InstructionSet("avx2", "x86_64", _AVX2, 8, 2, 6, 3),
         InstructionSet("neon", "aarch64", ("dotprod",), 4, 4, 6, 3),
         InstructionSet("generic", None, (), 4, 2, 4, 2),
     )

@@ -1,6 +1,6 @@
 """The few operations that each instruction set spells differently."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -43,6 +43,11 @@ def _byte_pairs(unsigned: Any, signed: Any) -> Any:
     return call("llvm.x86.avx2.pmadd.ub.sw", SHORTS, *_as(BYTES, unsigned, signed))
 
 
+def _add_byte_pairs(pairs: Any, unsigned: Any, signed: Any) -> Any:
+    b = builder.get()
+    return b.bitcast(b.add(*_as(SHORTS, pairs), _byte_pairs(unsigned, signed)), INTS)
+
+
 def _dot2(total: Any, left: Any, right: Any) -> Any:
     if ISA.unsigned_dot:
         return call(f"llvm.x86.avx512.vpdpwssd.{32 * LANES}", INTS, total, *_as(SHORTS, left, right))
@@ -63,18 +68,17 @@ def _dot4(total: Any, codes: Any, x: Any, signed: bool) -> Any:
     return _portable_dot(4, total, codes, x)
 
 
-def dot_bytes(total: Tile, steps: Iterable[tuple[Tile, Tile]], count: int, top: int) -> Tile:
+def dot_bytes(total: Tile, steps: Iterator[tuple[Tile, Tile]], count: int, top: int) -> Tile:
     """Adds to each lane the products of its four bytes, for each of `count` steps of (codes, x).
 
     x is signed and never -128. Codes run from 0 to `top`; past 127 they are signed unless `ISA.unsigned_dot`.
     `steps` is consumed lazily, so each operand is computed just before its use.
     """
-    b = builder.get()
     if ISA.name == "avx2" and (run := 2**15 // (2 * top * 127)):  # this many steps fit in 16 bits
         for _ in range(0, count, run):
             pairs: Tile = 0
             for codes, x in islice(steps, run):
-                pairs = each(lambda p, c, v: b.bitcast(b.add(*_as(SHORTS, p), _byte_pairs(c, v)), INTS), pairs, codes, x)
+                pairs = each(_add_byte_pairs, pairs, codes, x)
             total = each(lambda t, p: _dot2(t, p, SHORTS(1)), total, pairs)
         return total
     for codes, x in steps:
