@@ -7,7 +7,7 @@ run: .venv/installed
 	$(BIN)/ingle run HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -18,7 +18,7 @@ lint: .venv/installed-dev
 # Compiles llama.cpp, unless a built copy can be imported already or is in pip's cache.
 test-llama-cpp: .venv/installed-dev
 	$(BIN)/python -c "import llama_cpp" 2>/dev/null || $(BIN)/pip install -q -e ".[llama-cpp]"
-	$(BIN)/pytest -m llama_cpp
+	$(BIN)/pytest -n 2 -m llama_cpp
 
 test-ray: .venv/installed-dev
 	$(BIN)/pip install -q -e ".[ray]"
