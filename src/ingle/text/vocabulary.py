@@ -17,6 +17,7 @@ SPACE_MARK = "▁"
 # Byte-level vocabularies spell a printable byte as that character, and the others as U+0100 onwards, in order.
 _UNPRINTABLE = (*range(33), *range(127, 161), 173)
 BYTE_SPELLINGS = tuple(chr(256 + _UNPRINTABLE.index(b) if b in _UNPRINTABLE else b) for b in range(256))
+_ESCAPED_BYTES = {ord(c): bytes([b]).decode(errors="surrogateescape") for b, c in enumerate(BYTE_SPELLINGS)}
 
 # Published files often leave these unmarked, so they are known by their spelling, as in llama.cpp.
 _END_MARKERS = """
@@ -72,7 +73,6 @@ class Vocabulary:
         for i in self.control_ids:  # from here on `ids` serves ordinary text, which must never yield one of these
             if self.ids.get(self.spellings[i]) == i:
                 del self.ids[self.spellings[i]]
-        self._bytes_of = {spelling: bytes([b]) for b, spelling in enumerate(BYTE_SPELLINGS)}
 
     def per_token(self, name: str, default: int) -> NDArray[np.generic]:
         key = f"tokenizer.ggml.{name}"
@@ -86,7 +86,7 @@ class Vocabulary:
         if kind == Kind.NORMAL:
             if self.model != "gpt2":
                 return spelling.replace(SPACE_MARK.encode(), b" ")
-            return b"".join([self._bytes_of.get(c) or c.encode() for c in spelling.decode(errors="replace")])
+            return spelling.decode(errors="replace").translate(_ESCAPED_BYTES).encode(errors="surrogateescape")
         if kind == Kind.BYTE and re.fullmatch(rb"<0x[0-9A-Fa-f]{2}>", spelling):
             return bytes([int(spelling[3:5], 16)])
         return spelling if Kind.UNKNOWN <= kind <= Kind.USER_DEFINED else b""
