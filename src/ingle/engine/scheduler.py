@@ -15,7 +15,7 @@ from ingle.engine.prefix_cache import Entry, PrefixCache
 from ingle.engine.request import Request
 from ingle.errors import Error, OutOfMemoryError
 
-_ANNOUNCE_SECONDS = 0.01  # a reader is woken at most this often: each wake takes the GIL, and a core from the kernels
+_ANNOUNCE_SECONDS = 0.05  # a reader is woken at most this often: each wake takes the GIL, and a core from the kernels
 
 
 class Share(NamedTuple):
