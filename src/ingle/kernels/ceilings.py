@@ -12,6 +12,7 @@ from ingle.kernels.graph import kernel
 
 READ_BYTES = 1 << 30  # far more than a cache holds
 _UNITS, _ROUNDS = 1024, 2000
+_HEIGHTS = (2, 3)  # which is faster depends on the CPU
 
 
 class Ceilings(NamedTuple):
@@ -22,8 +23,9 @@ class Ceilings(NamedTuple):
 def measure_ceilings(threads: int) -> Ceilings:
     isa, region = selected(), Region()
     source = region.reserve(READ_BYTES)
-    read, multiply = kernel("ceilings", "read_memory"), kernel("ceilings", "multiply_bytes")
-    code, memory = library.load([SERVE, read, multiply], isa, threads), Memory(region)
+    read = kernel("ceilings", "read_memory")
+    tiles = {rows: kernel("ceilings", "multiply_bytes", rows) for rows in _HEIGHTS}
+    code, memory = library.load([SERVE, read, *tiles.values()], isa, threads), Memory(region)
     memory.blocks[region].bytes[:] = 1  # untouched pages would all be the same page
     pool = Pool(code[SERVE], threads, 4096)
 
@@ -31,9 +33,10 @@ def measure_ceilings(threads: int) -> Ceilings:
         program = Program([Operation(chosen, _UNITS, None, arguments)], code, memory)
         return min(timeit.repeat(lambda: pool.run(program), number=1, repeat=10))
 
-    products = _UNITS * _ROUNDS * isa.quantized_rows * isa.panel * 32
+    products = _UNITS * _ROUNDS * isa.panel * 32  # for each row of a tile
     try:
         reading = best_seconds(read, source=source, unit_bytes=READ_BYTES // _UNITS)
-        return Ceilings(READ_BYTES / reading, products / best_seconds(multiply, rounds=_ROUNDS))
+        multiplying = min(best_seconds(tile, rounds=_ROUNDS) / rows for rows, tile in tiles.items())
+        return Ceilings(READ_BYTES / reading, products / multiplying)
     finally:
         pool.close()

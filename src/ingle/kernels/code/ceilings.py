@@ -3,7 +3,7 @@
 from ingle.jit.native import dot_bytes
 from ingle.jit.tiles import as_i32, full, load, prefetch, spread, store
 from ingle.jit.tracing import I32, Bytes, Function, Tile, traced
-from ingle.jit.values import ISA, PANEL, VECTORS
+from ingle.jit.values import PANEL, VECTORS
 from ingle.kernels.code.matmul import LOOK_AHEAD
 
 
@@ -24,9 +24,8 @@ def read_memory() -> Function:
     return kernel
 
 
-def multiply_bytes() -> Function:
-    """A round is `quantized_rows` * PANEL * 32 products."""
-    rows = ISA.quantized_rows
+def multiply_bytes(rows: int) -> Function:
+    """A round is `rows` * PANEL * 32 products."""
 
     @traced
     def multiply(total: Tile, operands: I32) -> Tile:
