@@ -56,12 +56,11 @@ def _dot2(total: Any, left: Any, right: Any) -> Any:
     return _portable_dot(2, total, left, right)
 
 
-def _dot4(total: Any, codes: Any, x: Any, signed: bool) -> Any:
+def _dot4(total: Any, codes: Any, x: Any) -> Any:
     if ISA.unsigned_dot:
         return call(f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", INTS, total, *_as(BYTES, codes, x))
-    if ISA.name == "avx2":
-        if signed:  # the instruction wants one side unsigned, so the signs move to the other
-            x, codes = (call("llvm.x86.avx2.psign.b", BYTES, *_as(BYTES, cell, codes)) for cell in (x, codes))
+    if ISA.name == "avx2":  # only for signed codes. The instruction wants them unsigned, so the signs move to x
+        x, codes = (call("llvm.x86.avx2.psign.b", BYTES, *_as(BYTES, cell, codes)) for cell in (x, codes))
         return _dot2(total, _byte_pairs(codes, x), SHORTS(1))
     if ISA.name == "neon":
         return call("llvm.aarch64.neon.sdot.v4i32.v16i8", INTS, total, *_as(BYTES, codes, x))
@@ -74,7 +73,8 @@ def dot_bytes(total: Tile, steps: Iterator[tuple[Tile, Tile]], count: int, top: 
     x is signed and never -128. Codes run from 0 to `top`; past 127 they are signed unless `ISA.unsigned_dot`.
     `steps` is consumed lazily, so each operand is computed just before its use.
     """
-    if ISA.name == "avx2" and (run := 2**15 // (2 * top * 127)):  # this many steps fit in 16 bits
+    if ISA.name == "avx2" and top <= 127:
+        run = 2**15 // (2 * top * 127)  # this many steps fit in 16 bits
         for _ in range(0, count, run):
             pairs: Tile = 0
             for codes, x in islice(steps, run):
@@ -82,7 +82,7 @@ def dot_bytes(total: Tile, steps: Iterator[tuple[Tile, Tile]], count: int, top: 
             total = each(lambda t, p: _dot2(t, p, SHORTS(1)), total, pairs)
         return total
     for codes, x in steps:
-        total = each(lambda t, c, v: _dot4(t, c, v, top > 127), total, codes, x)
+        total = each(_dot4, total, codes, x)
     return total
 
 
