@@ -24,6 +24,7 @@ import ingle
 from benchmarks.chat import CITY, tool
 from benchmarks.serving import ingle_serve
 from ingle.capi.build import build
+from tests.gguf.files import write_gguf
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 WORDS = ("the", "river", "runs", "past", "an", "old", "mill", "and", "under", "three", "bridges", "of", "grey", "stone")
@@ -36,18 +37,13 @@ def prose(words, seed):
 
 def write_adapter(path, base, rank=16):
     """A random LoRA on every matrix of every layer."""
-    rng, writer = np.random.default_rng(0), gguf.GGUFWriter(path, "llama")
-    writer.add_type("adapter")
-    writer.add_string("adapter.type", "lora")
+    rng, tensors = np.random.default_rng(0), {}
     for tensor in gguf.GGUFReader(base).tensors:
         if tensor.name.startswith("blk.") and len(tensor.shape) == 2:
             width, height = map(int, tensor.shape)
             for side, shape in (("a", (rank, width)), ("b", (height, rank))):
-                writer.add_tensor(f"{tensor.name}.lora_{side}", rng.normal(0, 0.01, shape).astype(np.float16))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+                tensors[f"{tensor.name}.lora_{side}"] = rng.normal(0, 0.01, shape).astype(np.float16)
+    write_gguf(path, {"general.type": "adapter", "adapter.type": "lora"}, tensors)
 
 
 class Python:
@@ -55,7 +51,6 @@ class Python:
         self.model = stack.enter_context(ingle.load(model, adapters={"tuned": adapter}))
         self.encoder = stack.enter_context(ingle.load(ENCODER))
         self.chat, self.embed, self.tokenize = self.model.chat, self.encoder.embed, self.model.tokenizer.encode
-        self.session = self.model.session()
 
     def converse(self, turns, **options):
         self.session = self.model.session(**options)
