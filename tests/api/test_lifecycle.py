@@ -124,12 +124,13 @@ def test_unloading_leaves_no_thread_and_old_streams_hold_no_weights(scripted_fil
     original = Scripted.load
     monkeypatch.setattr(Scripted, "load", load_fresh)
     monkeypatch.setattr(registry, "find", lambda _: Scripted())
-    threads, streams = threading.active_count(), []
+    threads, streams = set(threading.enumerate()), []
     for _ in range(50):
         with ingle.load(scripted_file) as model:
             streams.append(model.stream_complete([1]))
     gc.collect()
-    assert (threading.active_count(), len(backends)) == (threads, 0)
+    assert set(threading.enumerate()) <= threads  # those of earlier tests may end meanwhile
+    assert not backends
 
 
 def test_unloading_frees_the_tokenizer_even_after_a_constraint(load):

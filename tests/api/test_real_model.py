@@ -50,7 +50,7 @@ def test_a_restored_session_skips_the_prefill(plain, tmp_path):
 
 def test_load_and_unload_cycles_leave_memory_and_threads_flat(smollm_path):
     model, process, readings = ingle.Model(smollm_path, threads=2), psutil.Process(), []
-    threads = threading.active_count()
+    threads = set(threading.enumerate())
     for _ in range(8):
         model.warm()
         model.activate()
@@ -58,7 +58,7 @@ def test_load_and_unload_cycles_leave_memory_and_threads_flat(smollm_path):
         model.unload()
         readings.append(process.memory_info().rss)
     assert readings[-1] - readings[2] < model.info.weight_bytes / 5
-    assert threading.active_count() == threads
+    assert set(threading.enumerate()) <= threads  # those of earlier tests may end meanwhile
 
 
 def test_a_prompt_is_never_read_with_characters_missing(smollm_path):
