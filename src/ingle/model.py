@@ -1,7 +1,6 @@
 """The model: one object that any number of threads and tasks may use at once."""
 
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -11,26 +10,24 @@ from numpy.typing import NDArray
 
 from ingle import checks, log, prompts
 from ingle.backends.limits import require_memory
+from ingle.call import Call
 from ingle.config import Config, Source
 from ingle.engine import tasks
 from ingle.engine.loop import Engine
 from ingle.engine.prefix_cache import Pin
-from ingle.engine.request import Request
 from ingle.errors import StateError, UnsupportedModelError
 from ingle.gguf.sources import resolve
 from ingle.info import ModelInfo
 from ingle.lifecycle import Lifecycle, State
 from ingle.options import Options
 from ingle.prompts import Prompt
-from ingle.reply import Metrics, Reply
+from ingle.reply import Reply
 from ingle.session import Session
 from ingle.stream import Stream
 from ingle.text.tokenizer import Tokenizer
-from ingle.transcript import Parser, PlainText, Transcript
 
 if TYPE_CHECKING:
     from ingle.chat.template import ChatTemplate
-    from ingle.engine.constraints import Constraint
 
 Messages = str | Sequence[Mapping[str, Any]]
 
@@ -135,19 +132,14 @@ class Model:
             return stream.reply
 
     def stream_chat(self, messages: Messages, **options: Any) -> Stream:
-        """Starts at once. A request that cannot run raises here, not from the stream."""
+        """Starts at once. A request that cannot run raises here or, on an event loop, perhaps from the stream."""
         return self._stream_chat(messages, options, None)
 
     def stream_complete(self, prompt: Prompt, **options: Any) -> Stream:
         """Continues a text, in which special tokens are recognised, or a list of token ids."""
-        started, engine = time.perf_counter(), self._generating_engine()
-        chosen = self.options.replace(**options)
+        engine, chosen = self._generating_engine(), self.options.replace(**options)
         prompts.check_no_chat_options(chosen, options)
-        prompts.check_text("the prompt", prompt, engine.context_length)
-        tokenizer, chat = self._lifecycle.language
-        tokens = prompts.token_ids("the prompt", prompt, tokenizer)
-        spent = Metrics(tokenize_time=time.perf_counter() - started)
-        return self._start(engine, tokens, chosen, started, spent, chat.constrain_completion(chosen))
+        return Call(self._lifecycle, engine, chosen).complete(prompt, self)
 
     def session(self, system: str | None = None, **options: Any) -> Session:
         """A conversation that keeps its history and KV cache. Its options apply to every turn."""
@@ -203,42 +195,8 @@ class Model:
         return self._lifecycle.language.chat.prepare(messages, self.options.replace(**options)).token_ids
 
     def _stream_chat(self, messages: Messages, options: Mapping[str, Any], pin: Pin | None) -> Stream:
-        started, engine = time.perf_counter(), self._generating_engine()
-        chosen = self.options.replace(**options)
-        prompts.check_text("the message", messages if isinstance(messages, str) else (), engine.context_length)
-        prepared = self._lifecycle.language.chat.prepare(messages, chosen)
-        spent = Metrics(template_time=prepared.template_time, tokenize_time=prepared.tokenize_time)
-        tokens = list(prepared.token_ids)
-        return self._start(engine, tokens, chosen, started, spent, prepared.new_constraint, prepared.new_parser, pin)
-
-    def _start(
-        self,
-        engine: Engine,
-        tokens: list[int],
-        options: Options,
-        started: float,
-        spent: Metrics,
-        new_constraint: Callable[[], "Constraint | None"],
-        new_parser: Callable[[], Parser] | None = None,
-        pin: Pin | None = None,
-    ) -> Stream:
-        tokenizer = self.tokenizer
-        prompts.check_length("the prompt", len(tokens), engine.context_length, reserve=1)
-        prompts.check_options(options, self.info, tokenizer.vocab_size)
-        request = Request(
-            tokens,
-            options,
-            tokenizer,
-            engine.context_length,
-            new_constraint=new_constraint,
-            keep_control=new_parser is not None,  # a chat parser reads them as markers
-            pin=pin,
-            created_at=started,
-        )
-        spent += Metrics(load_time=self._lifecycle.take_load_time())
-        stream = Stream(Transcript(request, new_parser or PlainText, self.name, spent), engine, self)
-        engine.submit(request)
-        return stream
+        engine = self._generating_engine()
+        return Call(self._lifecycle, engine, self.options.replace(**options), pin).chat(messages, self)
 
     def _engine_if_active(self) -> Engine | None:
         return self._lifecycle.engine

@@ -34,6 +34,9 @@ class Stream:
 
     @property
     def prompt_tokens(self) -> int:
+        """Waits until the prompt has been tokenized, which only a stream started on an event loop may not be yet."""
+        self._engine.check_process()
+        self._request.prompt_known.wait()
         return len(self._request.prompt)
 
     @property

@@ -19,7 +19,7 @@ class Parser(Protocol):
 
 
 class PlainText:
-    """The parser of a raw completion."""
+    """The parser of a raw completion, and of a request that ends before it begins."""
 
     def push(self, text: str) -> list[Event]:
         return [Event("text", text)]
@@ -32,24 +32,29 @@ class PlainText:
 class _Track:
     """What one choice has given so far."""
 
-    parser: Parser
+    parser: Parser = field(default_factory=PlainText)
     events: list[Event] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     logprobs_sent: int = 0
 
 
 class Transcript:
-    def __init__(self, request: Request, new_parser: Callable[[], Parser], model: str, preparation: Metrics) -> None:
+    def __init__(self, request: Request, model: str) -> None:
         self.request = request
         self.events: list[Event] = []
         # The engine runs ahead of its reader. Until the reader has seen the end or called `stop`, a cancel counts.
         self.final = False
         self.cancelled = False
-        self._model, self._preparation = model, preparation
-        self._tracks = [_Track(new_parser()) for _ in request.choices]
+        self.preparation = Metrics()
+        self._model = model
+        self._tracks = [_Track() for _ in request.choices]
         self._pieces_read = 0
         self._lock = ProcessLock()
         self._outcome: tuple[Reply, Error | None] | None = None
+
+    def parse_with(self, new_parser: Callable[[], Parser]) -> None:
+        for track in self._tracks:
+            track.parser = new_parser()
 
     @property
     def behind(self) -> bool:
@@ -137,7 +142,7 @@ class Transcript:
         admitted = min(request.admitted_at or request.ended_at, request.ended_at)
         first = request.first_token_at
         last = max(choice.last_token_at or 0.0 for choice in choices)
-        return self._preparation + Metrics(
+        return self.preparation + Metrics(
             queue_time=admitted - request.submitted_at,
             prefill_time=(first or request.ended_at) - admitted,
             decode_time=last - first if first else 0.0,

@@ -1,11 +1,12 @@
 """One model's way from messages and options to prompt tokens, a reply parser and a constraint."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
+from ingle.chat.data import plain_copy
 from ingle.chat.lark import Lark, answer_grammar
 from ingle.chat.messages import Messages, read_messages
 from ingle.chat.parser import ReplyParser, ReplySyntax
@@ -103,6 +104,20 @@ class ChatFormat:
 
     def _text_of(self, token: int | None) -> str:
         return "" if token is None else self._tokenizer.token_bytes(token).decode(errors="replace")
+
+
+def detached(options: Options) -> Options:
+    """The options with their own copy of the data that the caller could still change."""
+    copies = plain_copy("tools", [None if callable(tool) else tool for tool in options.tools])
+    return replace(
+        options,
+        tools=[tool if callable(tool) else copy for tool, copy in zip(options.tools, copies, strict=True)],
+        tool_choice=plain_copy("tool_choice", options.tool_choice),
+        schema=plain_copy("schema", options.schema) if isinstance(options.schema, Mapping) else options.schema,
+        template_args={
+            name: value if callable(value) else plain_copy(name, value) for name, value in options.template_args.items()
+        },
+    )
 
 
 def _arguments(options: Options) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
@@ -22,6 +22,8 @@ from ingle.log import logger
 
 T = TypeVar("T")
 
+_PREPARERS = 4  # so that a slow grammar holds up no other request; more would only contend for the GIL
+
 
 class Engine:
     """Owns the runners and closes them. Every method may be called from any thread."""
@@ -33,6 +35,7 @@ class Engine:
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()  # safe even from a finalizer
         self._tasks: deque[tuple[Task[Any], Future[Any]]] = deque()  # only the first is under way
         self._requests: set[Request] = set()
+        self._preparers = ThreadPoolExecutor(_PREPARERS, "ingle-preparer")  # starts threads only when it is used
         self._door = threading.Lock()  # nothing that someone will wait for enters the inbox once it is closed
         self._closed = self._stopping = False
         self._pid = os.getpid()
@@ -56,11 +59,16 @@ class Engine:
                 "call deactivate() and activate() in the child, or load the model there"
             )
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: Request, prepare: Callable[[], None] | None = None) -> None:
+        """`prepare` is for a request that has not begun. It runs on another thread, and its error ends the request."""
+
         def enter() -> None:
             self._requests.add(request)
             request.on_done.appendleft(partial(self._requests.discard, request))
-            self._inbox.put(partial(self._scheduler.add, request))
+            if prepare:
+                self._preparers.submit(self._prepare, request, prepare)
+            else:
+                self._inbox.put(partial(self._scheduler.add, request))
 
         self._through_door(enter)
 
@@ -94,6 +102,15 @@ class Engine:
         self._refuse_more()
         self.close_soon()
         self._thread.join()
+
+    def _prepare(self, request: Request, prepare: Callable[[], None]) -> None:
+        """Ends no request itself: a callback might close the engine, which waits for this thread."""
+        try:
+            if not request.done:
+                prepare()
+                self._inbox.put(partial(self._scheduler.add, request))
+        except BaseException as error:  # a panic in a library's Rust is no Exception
+            self._inbox.put(partial(request.end, "cancelled", as_error(error)))
 
     def _through_door(self, enter: Callable[[], None]) -> None:
         self.check_process()
@@ -153,6 +170,7 @@ class Engine:
 
     def _shut_down(self) -> None:
         self._refuse_more()
+        self._preparers.shutdown()
         self._read_inbox()
         for task, future in self._tasks:
             task.close()

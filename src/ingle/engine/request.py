@@ -6,6 +6,7 @@ step: the engine finds the request ended when the step returns. Readers need no 
 
 import math
 import os
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -40,19 +41,12 @@ class Piece(NamedTuple):
 
 
 class Request:
-    def __init__(
-        self,
-        prompt: list[int],
-        options: Options,
-        tokenizer: Tokenizer,
-        context_length: int,
-        *,
-        new_constraint: Callable[[], "Constraint | None"] = lambda: None,
-        keep_control: bool = False,
-        pin: "Pin | None" = None,
-        created_at: float | None = None,
-    ) -> None:
-        self.prompt, self.options, self.tokenizer, self.context_length = prompt, options, tokenizer, context_length
+    """It can be ended from the start, and can run once `begin` has given it a prompt."""
+
+    def __init__(self, options: Options, tokenizer: Tokenizer, context_length: int, pin: "Pin | None") -> None:
+        self.options, self.tokenizer, self.context_length = options, tokenizer, context_length
+        self.prompt: list[int] = []
+        self.prompt_known = threading.Event()  # or never will be, since the request has ended
         self.pin = pin  # keeps the first choice's sequence
         self.adapters = {name: scale for name, scale in sorted(options.lora.items()) if scale}
         self.end_ids = tokenizer.end_ids | set(options.stop_token_ids)
@@ -65,17 +59,26 @@ class Request:
         self.on_done: Listeners = deque()
 
         seed = int.from_bytes(os.urandom(8), "little") if options.seed is None else options.seed
-        self.choices = [Choice(self, index, seed, new_constraint(), keep_control) for index in range(options.n)]
+        self.choices = [Choice(self, index, seed) for index in range(options.n)]
         self._unfinished = options.n
 
-        self.submitted_at = time.perf_counter()
-        self.created_at = self.submitted_at if created_at is None else created_at
+        self.created_at = self.submitted_at = time.perf_counter()
         self.deadline = self.created_at + (options.timeout or math.inf)
         self.admitted_at: float | None = None
         self.first_token_at: float | None = None
         self.ended_at = self.announced_at = 0.0
         self.cached_tokens = self.draft_proposed = self.draft_accepted = 0
         self.detokenize_time = 0.0
+
+    def begin(self, prompt: list[int], new_constraint: Callable[[], "Constraint | None"], keep_control: bool) -> None:
+        constraints = [new_constraint() for _ in self.choices]
+        forced = [constraint.forced() if constraint else [] for constraint in constraints]
+        with self.lock():  # not around the slow part above, for which a cancel must not wait
+            if not self.done:
+                self.prompt, self.submitted_at = prompt, time.perf_counter()
+                for choice in self.choices:
+                    choice.begin(constraints[choice.index], forced[choice.index], keep_control)
+        self.prompt_known.set()
 
     def end(self, ending: Ending, error: Error | None = None) -> None:
         """Ends every choice that is still running. Only the first call has any effect."""
@@ -103,6 +106,7 @@ class Request:
         if not self._unfinished:
             self.ended_at = time.perf_counter()
             self.done = True
+            self.prompt_known.set()
 
 
 def _call_each(listeners: Listeners) -> None:
@@ -118,23 +122,28 @@ def _call_each(listeners: Listeners) -> None:
 class Choice:
     """One of a request's `n` continuations: picks each token, turns it into text and knows when to end."""
 
-    def __init__(
-        self, request: Request, index: int, seed: int, constraint: "Constraint | None", keep_control: bool
-    ) -> None:
+    def __init__(self, request: Request, index: int, seed: int) -> None:
         options = request.options
         self.request, self.index = request, index
-        self.tokens = list(request.prompt)
+        self.tokens: list[int] = []
         self.ending: Ending | None = None
         self.truncated = True  # until the model ends its own turn
         self.context_full = False
-        self.forced = deque(constraint.forced() if constraint else ())
+        self.forced = deque[int]()
         self.last_token_at: float | None = None
         self.later_tokens, self.later_time, self.later_time_squared = 0, 0.0, 0.0
         self._sampler = Sampler(options, seed, index)
-        self._constraint = constraint
-        self._decoder = TextDecoder(request.tokenizer, keep_control=keep_control)
+        self._constraint: Constraint | None = None
+        self._decoder = TextDecoder(request.tokenizer)
         self._stops = StopScanner(options.stop, options.include_stop) if options.stop else None
-        self._limit = min(request.context_length, len(self.tokens) + (options.max_tokens or request.context_length))
+        self._limit = request.context_length
+
+    def begin(self, constraint: "Constraint | None", forced: list[int], keep_control: bool) -> None:
+        request = self.request
+        self.tokens += request.prompt
+        self.forced += forced
+        self._constraint, self._decoder = constraint, TextDecoder(request.tokenizer, keep_control)
+        self._limit = min(self._limit, len(self.tokens) + (request.options.max_tokens or self._limit))
 
     @property
     def generated(self) -> int:

@@ -217,7 +217,7 @@ class Scheduler:
         return accepted
 
 
-def as_error(cause: Exception) -> Error:
+def as_error(cause: BaseException) -> Error:
     """A typed error for one request, which will attach its partial reply to it."""
     if isinstance(cause, Error):
         error = type(cause)(*cause.args)
