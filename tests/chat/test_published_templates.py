@@ -137,3 +137,15 @@ def test_a_rendered_turn_parses_back(name, template):
     if "Why" in whole and whole.startswith(prompt):
         reply = template.parse(whole.removeprefix(prompt).partition(end)[0], tools, enable_thinking=True)
         assert (reply.text, reply.reasoning, reply.tool_calls[0].arguments) == ("", "Why\nnot é", values)
+
+
+@pytest.mark.parametrize(
+    ("name", "end"), [("meetkai-functionary-medium-v3.2", "<|eot_id|>"), ("GigaChat3-10B-A1.8B", "<|message_sep|>\n\n")]
+)
+@pytest.mark.parametrize("text", ["", "Let me see."])
+def test_a_turn_of_several_messages_parses_back(template, end, text):
+    question, turn = say("user", "Question"), say("assistant", text, tool_calls=[call("a", city="Oslo")])
+    prompt, whole = template.render([question], [WEATHER]), template.render([question, turn], [WEATHER], False)
+    syntax = template.syntax_after(prompt, Offer(read_tools([WEATHER])))
+    output = whole.removeprefix(prompt).removesuffix(end)
+    assert read(syntax, output) == (text, "", [("get_weather", {"city": "Oslo"}, None)])

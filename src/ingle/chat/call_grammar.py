@@ -21,8 +21,11 @@ _KINDS = ("string", "number", "boolean", "null", "array", "object")
 _JSON_ONLY = ("allOf", "format", "prefixItems", "patternProperties", "minProperties", "maxProperties")
 
 
-def calls_rule(lark: Lark, dialect: Dialect, offer: Offer, joined_late: bool = False) -> str:
-    """All of a turn's calls. `joined_late`: the model opened the first itself, perhaps with harmony's recipient."""
+def calls_rule(lark: Lark, dialect: Dialect, offer: Offer, joined_late: bool = False, opened: bool = False) -> str:
+    """All of a turn's calls.
+
+    `joined_late`: the model opened the first itself, perhaps with harmony's recipient. `opened`: the prompt did.
+    """
     header = f'"<|channel|>commentary"? {_HARMONY_HEADER}' if joined_late else _HARMONY_HEADER
     options = []
     for tool in offer.tools.values():
@@ -43,7 +46,7 @@ def calls_rule(lark: Lark, dialect: Dialect, offer: Offer, joined_late: bool = F
     more = ""
     if offer.parallel and dialect.separator is not None:
         more = f"({text(dialect.separator + dialect.opening.removeprefix(dialect.open))} {call})*"
-    return lark.rule(f"{text(dialect.opening)} {call} {more} {text(dialect.close)}")
+    return lark.rule(f"{'' if opened else text(dialect.opening)} {call} {more} {text(dialect.close)}")
 
 
 def _enforced_schema(tool: Tool, dialect: Dialect) -> Json:

@@ -51,7 +51,9 @@ class CallReader:
         self._repair: str | None = None
 
     def first(self, trigger: str) -> Reading[ToolCall]:
-        """The call that begins at one of the dialect's triggers."""
+        """The call that begins at one of the dialect's triggers or, with no trigger, that the prompt has opened."""
+        if not trigger:
+            return self._call([])
         skipped = self._dialect.lead.index(trigger)
         self._repair = "missing_opener" if skipped else None
         return self._call(self._dialect.lead[skipped:])

@@ -25,6 +25,7 @@ class ReplySyntax:
     reasoning: Reasoning | None = None
     prompt_reasoning: Literal["none", "open", "closed"] = "none"  # how the prompt ends
     verbatim: bool = False  # the text is constrained, so markers inside it are data
+    text_opener: str = ""  # if there is one, the prompt has opened a call, and this turns it into text
 
 
 class ReplyParser:
@@ -60,6 +61,8 @@ class ReplyParser:
     def _read_reply(self) -> Reading[None]:
         syntax, cursor = self._syntax, self._cursor
         opened = syntax.prompt_reasoning == "open"
+        if syntax.text_opener and not (yield from cursor.take(syntax.text_opener)):
+            yield from self._read_calls("")
         if syntax.reasoning:
             yield from cursor.skip_space()
             if (yield from cursor.take(syntax.reasoning.open)):
@@ -115,7 +118,7 @@ class ReplyParser:
 
     def _read_calls(self, trigger: str, skip: str | None = None) -> Reading[bool]:
         skip = trigger if skip is None else skip
-        if trigger in self._syntax.dialect.triggers:
+        if not trigger or trigger in self._syntax.dialect.triggers:
             if call := (yield from self._attempt(self._allowed(self._reader.first(trigger)), self._text, skip)):
                 self._emit(call)
                 yield from self._read_rest_of_calls(self._emit)

@@ -29,6 +29,8 @@ def plan_reply(
             return after
     else:
         exits = _call_exits(vocabulary, syntax, calls_barred)
+        if exits and syntax.text_opener:
+            return _opened_stage(vocabulary, syntax, Stage(exits=exits))
         if not reasoning or not (exits or budget is not None):
             return Stage(exits=exits)
         if reasoning.resume and budget is not None:  # harmony could go on reasoning in a second message
@@ -50,9 +52,9 @@ def _constrained_stage(
 ) -> Stage:
     """The answer or the calls, or else the `opening` of reasoning."""
     lark, reasoning = Lark(), syntax.reasoning
-    options = [calls_rule(lark, syntax.dialect, syntax.offer)] if syntax.offer.tools else []
+    options = _call_options(lark, syntax)
     if not syntax.offer.required:
-        options.append(f"{text(reasoning.answer) if reasoning else ''} @answer")
+        options.append(f"{text(reasoning.answer if reasoning else syntax.text_opener)} @answer")
     start = lark.choice(options)
     if resumed and reasoning:
         start = f"{text(reasoning.resume) or _LINE_ENDS} {start}"
@@ -60,6 +62,19 @@ def _constrained_stage(
         start += " | " + lark.terminal(f"{_BLANK} {text(opening.marker.decode())} {_LINE_ENDS}")
     grammar = vocabulary.compile(lark.grammar(start, None if syntax.offer.required else answer))
     return Stage(grammar, exits=(opening,) if opening else ())
+
+
+def _opened_stage(vocabulary: Vocabulary, syntax: ReplySyntax, free_text: Stage) -> Stage:
+    """The rest of the call that the prompt has opened, or else the way into free text."""
+    lark = Lark()
+    start = lark.choice([*_call_options(lark, syntax), text(syntax.text_opener)])
+    way_out = Exit(syntax.text_opener.encode(), free_text, anchored=True)
+    return Stage(vocabulary.compile(lark.grammar(start)), exits=(way_out,))
+
+
+def _call_options(lark: Lark, syntax: ReplySyntax) -> list[str]:
+    opened = bool(syntax.text_opener)
+    return [calls_rule(lark, syntax.dialect, syntax.offer, opened=opened)] if syntax.offer.tools else []
 
 
 def _call_exits(vocabulary: Vocabulary, syntax: ReplySyntax, calls_barred: bool) -> tuple[Exit, ...]:

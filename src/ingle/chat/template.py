@@ -105,13 +105,16 @@ class ChatTemplate:
 
     def syntax_after(self, prompt: str, offer: Offer, verbatim: bool = False, thinking: bool = False) -> ReplySyntax:
         """`<think>` is read from any model, but may precede a constrained answer only if reasoning is expected."""
+        dialect = self.traits.dialect
+        if dialect.lead and prompt.endswith(dialect.opening) and self.traits.text_opener:
+            return ReplySyntax(dialect, offer, verbatim=verbatim, text_opener=self.traits.text_opener)
         reasoning = self.traits.reasoning or (THINK if thinking or not (verbatim or offer.required) else None)
         tail = prompt[-256:].rstrip()
         if reasoning and tail.endswith(reasoning.open):
-            return ReplySyntax(self.traits.dialect, offer, reasoning, "open", verbatim)
+            return ReplySyntax(dialect, offer, reasoning, "open", verbatim)
         if reasoning and tail.endswith(reasoning.close):
-            return ReplySyntax(self.traits.dialect, offer, reasoning, "closed", verbatim)
-        return ReplySyntax(self.traits.dialect, offer, reasoning, "none", verbatim)
+            return ReplySyntax(dialect, offer, reasoning, "closed", verbatim)
+        return ReplySyntax(dialect, offer, reasoning, "none", verbatim)
 
     @cached_property
     def _compiled(self) -> SandboxedTemplate:

@@ -98,6 +98,13 @@ class Traits:
         return detection.dialect_of_markers(self._source, self._special_tokens)
 
     @cached_property
+    def text_opener(self) -> str:
+        """Where the prompt ends with the opening of a call: what the model adds to it to write text instead."""
+        header = self._try([_say("user", "Question0")], self._tools).rpartition("Question0")[2]
+        before_text = self._turn(_say("assistant", "Answer0")).partition("Answer0")[0]
+        return before_text[len(header) :] if before_text.startswith(header) else ""
+
+    @cached_property
     def reasoning(self) -> Reasoning | None:
         """None if nothing suggests that the model reasons."""
         return ANALYSIS if self.dialect is HARMONY else self._plain_reasoning
