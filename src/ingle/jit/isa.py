@@ -16,6 +16,7 @@ class InstructionSet:
     tile_rows: int  # the tallest tile of accumulators that leaves registers for its operands
     quantized_rows: int  # the same where each accumulator has an integer twin
     unsigned_dot: bool = False  # multiplies full unsigned bytes by signed ones without saturating
+    look_ahead: int = 8192  # how many bytes before its use a stream of weights is fetched
 
     @property
     def panel(self) -> int:
@@ -32,7 +33,7 @@ INSTRUCTION_SETS = {
     for isa in (
         InstructionSet("avx512vnni", "x86_64", _AVX512, 16, 4, 6, 3, unsigned_dot=True),
         InstructionSet("avxvnni", "x86_64", (*_AVX2, "avxvnni"), 8, 2, 6, 3, unsigned_dot=True),
-        InstructionSet("avx2", "x86_64", _AVX2, 8, 2, 6, 3),
+        InstructionSet("avx2", "x86_64", _AVX2, 8, 2, 6, 3, look_ahead=1280),  # any further reads slower on Zen 2
         InstructionSet("neon", "aarch64", ("dotprod",), 4, 4, 6, 3),
         InstructionSet("generic", None, (), 4, 2, 4, 2),
     )

@@ -3,14 +3,13 @@
 from ingle.jit.native import dot_bytes
 from ingle.jit.tiles import as_i32, full, load, prefetch, spread, store
 from ingle.jit.tracing import I32, Bytes, Function, Tile, traced
-from ingle.jit.values import PANEL, VECTORS
-from ingle.kernels.code.matmul import LOOK_AHEAD
+from ingle.jit.values import ISA, PANEL, VECTORS
 
 
 def read_memory() -> Function:
     @traced
     def take_in(total: Tile, place: Bytes) -> Tile:
-        prefetch(place + LOOK_AHEAD, 256)
+        prefetch(place + ISA.look_ahead, 256)
         for start in range(0, 64, PANEL):
             total += load(as_i32(place) + start, VECTORS)
         return total

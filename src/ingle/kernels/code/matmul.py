@@ -31,8 +31,6 @@ from ingle.kernels.tables import (
     SEGMENT_START,
 )
 
-LOOK_AHEAD = 8192  # bytes
-
 
 def _add_strip(total: Tile, weights: Packed | Widened, x: Bytes, ahead: Bytes = None, lines: int = 0) -> Tile:
     """Along the way, fetches `lines` cache lines from `ahead`: all at once they would stall the arithmetic."""
@@ -64,7 +62,7 @@ def _packed_tile(layout: Layout, rows: int) -> Function:
 
     @traced
     def add_strip(total: Tile, block: Bytes, strip: int, x: Bytes) -> Tile:
-        packed, ahead = Packed(layout, block, strip), block + strip * (block_bytes // strips) + LOOK_AHEAD
+        packed, ahead = Packed(layout, block, strip), block + strip * (block_bytes // strips) + ISA.look_ahead
         if kind.quantized:
             return _add_strip(total, packed, x + strip * QUANTIZED_STRIP_BYTES, ahead, -(-block_bytes // strips // 64))
         prefetch(ahead, block_bytes // strips)
