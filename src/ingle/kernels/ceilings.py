@@ -12,7 +12,7 @@ from ingle.kernels.graph import kernel
 
 READ_BYTES = 1 << 30  # far more than a cache holds
 _UNITS, _ROUNDS = 1024, 2000
-_HEIGHTS = (2, 3)  # which is faster depends on the CPU
+_HEIGHTS, _LOOK_AHEADS = (2, 3), (256, 8192)  # which are fastest depends on the CPU
 
 
 class Ceilings(NamedTuple):
@@ -35,7 +35,8 @@ def measure_ceilings(threads: int) -> Ceilings:
 
     products = _UNITS * _ROUNDS * isa.panel * 32  # for each row of a tile
     try:
-        reading = best_seconds(read, source=source, unit_bytes=READ_BYTES // _UNITS)
+        unit_bytes = READ_BYTES // _UNITS
+        reading = min(best_seconds(read, source=source, unit_bytes=unit_bytes, look_ahead=far) for far in _LOOK_AHEADS)
         multiplying = min(best_seconds(tile, rounds=_ROUNDS) / rows for rows, tile in tiles.items())
         return Ceilings(READ_BYTES / reading, products / multiplying)
     finally:

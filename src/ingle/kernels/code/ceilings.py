@@ -3,21 +3,21 @@
 from ingle.jit.native import dot_bytes
 from ingle.jit.tiles import as_i32, full, load, prefetch, spread, store
 from ingle.jit.tracing import I32, Bytes, Function, Tile, traced
-from ingle.jit.values import ISA, PANEL, VECTORS
+from ingle.jit.values import PANEL, VECTORS
 
 
 def read_memory() -> Function:
     @traced
-    def take_in(total: Tile, place: Bytes) -> Tile:
-        prefetch(place + ISA.look_ahead, 256)
+    def take_in(total: Tile, place: Bytes, look_ahead: int) -> Tile:
+        prefetch(place + look_ahead, 256)
         for start in range(0, 64, PANEL):
             total += load(as_i32(place) + start, VECTORS)
         return total
 
-    def kernel(first: int, last: int, scratch: Bytes, source: Bytes, unit_bytes: int) -> None:
+    def kernel(first: int, last: int, scratch: Bytes, source: Bytes, unit_bytes: int, look_ahead: int) -> None:
         total = full(0, 1, VECTORS)
         for offset in range(first * unit_bytes, last * unit_bytes, 256):
-            total = take_in(total, source + offset)
+            total = take_in(total, source + offset, look_ahead)
         store(as_i32(scratch), total)
 
     return kernel
