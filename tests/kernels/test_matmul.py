@@ -83,11 +83,18 @@ def test_a_type_unpacks_exactly_and_multiplies_the_same_in_any_batch(isa, name):
 @every_isa
 @pytest.mark.parametrize(
     ("name", "least", "greatest", "scale_at"),
-    [("Q8_0", 0x80, 0x7F, 0), ("Q4_0", 0x00, 0xFF, 0), ("Q5_1", 0x00, 0xFF, 0), ("Q6_K", 0x01, 0xFF, 208)],
+    [
+        ("Q8_0", 0x80, 0x7F, 0),
+        ("Q4_0", 0x00, 0xFF, 0),
+        ("Q5_0", 0x00, 0xFF, 0),
+        ("Q5_1", 0x00, 0xFF, 0),
+        ("Q6_K", 0x00, 0xFF, 208),
+    ],
 )
 def test_extreme_codes_do_not_saturate(isa, name, least, greatest, scale_at):
     width, blocks = BY_NAME[name].block_size, np.zeros((2, BY_NAME[name].block_bytes), np.uint8)
     blocks[0], blocks[1] = least, greatest
+    blocks[:, 192:208] = 1  # Q6_K's sub-scales
     scales = np.ones(2 if name == "Q5_1" else 1, "<f2").view(np.uint8)
     blocks[:, scale_at : scale_at + len(scales)] = scales
     graph = Graph(isa, 4)

@@ -76,14 +76,21 @@ def dot_bytes(total: Tile, steps: Iterator[tuple[Tile, Tile]], count: int, top: 
     if ISA.name == "avx2" and top <= 127:
         run = 2**15 // (2 * top * 127)  # this many steps fit in 16 bits
         for _ in range(0, count, run):
-            pairs: Tile = 0
-            for codes, x in islice(steps, run):
-                pairs = each(_add_byte_pairs, pairs, codes, x)
-            total = each(lambda t, p: _dot2(t, p, SHORTS(1)), total, pairs)
+            total = dot_bytes_in_halves(total, 0, islice(steps, run))
         return total
     for codes, x in steps:
         total = each(_dot4, total, codes, x)
     return total
+
+
+def dot_bytes_in_halves(total: Tile, halves: Tile, steps: Iterator[tuple[Tile, Tile]]) -> Tile:
+    """AVX2's way: each 16-bit half of `halves` takes the products of its own two bytes, and only then joins `total`.
+
+    The halves wrap around, so only their final values need fit.
+    """
+    for codes, x in steps:
+        halves = each(_add_byte_pairs, halves, codes, x)
+    return each(lambda t, h: _dot2(t, h, SHORTS(1)), total, halves)
 
 
 def dot_shorts(total: Tile, left: Tile, right: Tile) -> Tile:

@@ -166,10 +166,14 @@ def magnitude_bits(floats: Tile) -> Tile:
     return bits_of(floats) & 0x7FFFFFFF
 
 
+def lane_numbers(registers: int = 1) -> Tile:
+    return Value([[vector(INT32)(list(range(v * LANES, (v + 1) * LANES))) for v in range(registers)]])
+
+
 def only_lanes(tile: Tile, start: int, end: int, otherwise: float) -> Tile:
     """Keeps a row's lanes from `start` to `end`, counted across its registers."""
     b = builder.get()
-    lanes = Value([[vector(INT32)(list(range(v * LANES, (v + 1) * LANES))) for v in range(len(tile.cells[0]))]])
+    lanes = lane_numbers(len(tile.cells[0]))
     kept = each(lambda lane, count: b.icmp_unsigned("<", lane, count), lanes - start, maximum(end - start, 0))
     other = splat(FLOAT(otherwise))
     return Value([[b.select(keep, cell, other) for keep, cell in zip(kept.cells[0], tile.cells[0], strict=True)]])

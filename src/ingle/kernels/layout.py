@@ -11,7 +11,7 @@ takes the file's own size. The cells of a quantized block are, in order:
 
 Inputs are stored as [chunk of 256 columns][row][strip]. A quantized strip is 32 int8, their scale, -ROUNDER times the
 scale, and a term for each group: the scaled sum where the weights have a bias, and else the integer that the group's
-dot product starts from, which takes off the weights' zero.
+dot product starts from, which takes off the weights' zero (or two 16-bit ones: see `Layout.in_halves_on`).
 """
 
 from collections import defaultdict
@@ -65,6 +65,12 @@ class Layout:
 
     def zero_on(self, isa: InstructionSet) -> int:
         return self.format.zero - 128 * self.signed_on(isa)
+
+    def in_halves_on(self, isa: InstructionSet) -> bool:
+        """Whether a group's products are summed in two 16-bit halves, which hold them only once the zero is off."""
+        kind = self.format
+        room = 2**15 // (kind.group // 2 * 127)
+        return isa.name == "avx2" and kind.bias is None and max(kind.zero, kind.top - kind.zero) <= room < kind.top
 
     def moves(self) -> list[int]:
         """The packer's recipe. For each cell: its bytes, the bits to invert and how many moves; and then each move.

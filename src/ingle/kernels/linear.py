@@ -44,7 +44,7 @@ class Input:
     def _converted(self, format_name: str) -> Place:
         layout, batch = layout_of(format_name), self.batch
         kind, zero = layout.format, layout.zero_on(self.graph.isa)
-        code = kernel("inputs", "quantize", kind.group, kind.bias is not None)
+        code = kernel("inputs", "quantize", kind.group, kind.bias is not None, layout.in_halves_on(self.graph.isa))
         code = code if kind.quantized else kernel("inputs", "copy")
         if (code, zero) not in self._forms:
             size = -(-self.x.width // CHUNK) * batch.capacity * layout.input_row_bytes

@@ -7,6 +7,7 @@ from ingle.jit.tiles import (
     as_f32,
     as_i32,
     from_bits,
+    lane_numbers,
     load,
     magnitude_bits,
     max_of,
@@ -49,7 +50,7 @@ def copy() -> Function:
     return _row_kernel(convert, LANES, 4 * LANES)
 
 
-def quantize(group: int, biased: bool) -> Function:
+def quantize(group: int, biased: bool, in_halves: bool) -> Function:
     @traced
     def convert(out: Bytes, x: F32, zero: int) -> None:
         values = load(x, STRIP // LANES)
@@ -59,9 +60,13 @@ def quantize(group: int, biased: bool) -> Function:
         store(out, codes)
         as_f32(out + INPUT_SCALE)[0], as_f32(out + INPUT_ROUNDER)[0] = scale, scale * -ROUNDER
         for index, start in enumerate(range(0, STRIP, group)):
-            total = sum_of(Value([codes.cells[0][start // LANES : (start + group) // LANES]]))
+            members = Value([codes.cells[0][start // LANES : (start + group) // LANES]])
+            total = sum_of(members)
             if biased:
                 as_f32(out + INPUT_TERMS)[index] = to_float(total) * scale
+            elif in_halves:
+                upper = sum_of(members * (lane_numbers() >> 1 & 1))  # the last two columns of each quad
+                as_i32(out + INPUT_TERMS)[index] = (upper - total) * zero & 0xFFFF | upper * zero * -0x10000
             else:
                 as_i32(out + INPUT_TERMS)[index] = ROUNDER_BITS - total * zero
 

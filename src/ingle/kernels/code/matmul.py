@@ -4,7 +4,7 @@ A few rows unpack the weights in registers, and are bound by memory. Many rows w
 the first-level cache, and are bound by the dot instruction. Both add the same terms in the same order.
 """
 
-from ingle.jit.native import dot_bytes, fma, scale_integers
+from ingle.jit.native import dot_bytes, dot_bytes_in_halves, fma, scale_integers
 from ingle.jit.tiles import ROUNDER_BITS, address_of, as_f32, as_i32, full, load, prefetch, spread, store
 from ingle.jit.tracing import F32, I64, Bytes, Function, Tile, compiled, traced
 from ingle.jit.values import ISA, PANEL, VECTORS
@@ -46,8 +46,11 @@ def _add_strip(total: Tile, weights: Packed | Widened, x: Bytes, ahead: Bytes = 
 
     for group in range(QUADS // quads):
         term = x + INPUT_TERMS + 4 * group
-        start = inputs(as_i32(term)) if kind.bias is None else full(ROUNDER_BITS)
-        dots = dot_bytes(start, map(step, range(group * quads, (group + 1) * quads)), quads, kind.top)
+        steps = map(step, range(group * quads, (group + 1) * quads))
+        if weights.layout.in_halves_on(ISA):
+            dots = dot_bytes_in_halves(full(ROUNDER_BITS), inputs(as_i32(term)), steps)
+        else:
+            dots = dot_bytes(inputs(as_i32(term)) if kind.bias is None else full(ROUNDER_BITS), steps, quads, kind.top)
         dots = scale_integers(dots, inputs(as_f32(x + INPUT_SCALE)), inputs(as_f32(x + INPUT_ROUNDER)))
         total = fma(dots, weights.scale(group), total)
         if kind.bias is not None:
