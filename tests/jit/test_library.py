@@ -68,12 +68,21 @@ def test_two_processes_fill_the_cache_and_neither_imports_numba(cache, caplog):
     assert not compiles(caplog)
 
 
-@pytest.mark.skipif(not shutil.which("objdump") or os.uname().machine != "x86_64", reason="needs an x86 objdump")
+def disassembly(name, folder):
+    if not shutil.which("objdump") or os.uname().machine != "x86_64":
+        pytest.skip("needs an x86 objdump")
+    return subprocess.check_output(["objdump", "-d", "--insn-width=16", *object_files(name, folder)], text=True)
+
+
 def test_avx2_code_has_nothing_newer(tmp_path):
-    paths = list(object_files("avx2", tmp_path))
-    listing = subprocess.check_output(["objdump", "-d", "--insn-width=16", *paths], text=True)
+    listing = disassembly("avx2", tmp_path)
     assert "vpmaddubsw" in listing
     assert not re.search(r"zmm|%k\d|vpdp|:\t62 ", listing)  # 0x62 begins every AVX-512 instruction
+
+
+def test_spilled_registers_are_aligned(tmp_path):
+    spills = re.findall(r"vmov(?:dq)?([au])\w* +%zmm\d+,\S*\(%r(?:sp|bp|bx)\)", disassembly("avx512vnni", tmp_path))
+    assert set(spills) == {"a"}
 
 
 @pytest.mark.parametrize(("name", "elf_machine"), [("neon", 183), ("avx512vnni", 62)])

@@ -40,7 +40,9 @@ def _to_llvm(kernel: Function, parameters: list[inspect.Parameter]) -> Any:
 
     signature = types.void(types.CPointer(types.int64), types.int64, types.int64, types.CPointer(types.uint8))
     function = numba.cfunc(signature, error_model="numpy")(entry)
-    module = llvm.parse_assembly(re.sub(r"\b(noinline|optnone)\b", "nounwind", function.inspect_llvm()))
+    text = re.sub(r"\b(noinline|optnone)\b", "nounwind", function.inspect_llvm())
+    # Without this attribute the stack is aligned to 16 bytes, and a spilled register straddles two cache lines.
+    module = llvm.parse_assembly(re.sub(r"^(define .*) \{$", r'\1 "stackrealign" {', text, flags=re.MULTILINE))
     for name in [f.name for f in module.functions if f.name in BODIES]:
         module.link_in(llvm.parse_assembly(str(BODIES[name])))
     module.get_function(function.native_name).name = "kernel"
