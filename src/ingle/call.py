@@ -64,7 +64,7 @@ class Call:
         return self._start(prepare, model)
 
     def _begin(
-        self, tokens: list[int], spent: Metrics, new_constraint: Callable[[], "Constraint | None"], keep_control: bool
+        self, tokens: list[int], spent: Metrics, new_constraint: Callable[[], Constraint | None], keep_control: bool
     ) -> None:
         prompts.check_length("the prompt", len(tokens), self._engine.context_length, reserve=1)
         self._request.begin(tokens, new_constraint, keep_control)

@@ -17,7 +17,7 @@ from ingle.errors import InvalidRequestError
 MAX_THREADS = 1024
 MAX_BATCH_SIZE = 1 << 16
 
-Source = str | PathLike[str]
+type Source = str | PathLike[str]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,10 +29,10 @@ from ingle.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from ingle.chat.template import ChatTemplate
 
-Messages = str | Sequence[Mapping[str, Any]]
+type Messages = str | Sequence[Mapping[str, Any]]
 
 
-def load(source: Source, /, **config: Any) -> "Model":
+def load(source: Source, /, **config: Any) -> Model:
     """An active model, from a GGUF file, a folder or `owner/repo[:QUANT]`. The keywords are the fields of `Config`."""
     model = Model.__new__(Model)
     model._open(source, config, State.ACTIVE)
@@ -86,7 +86,7 @@ class Model:
         return self._lifecycle.language.tokenizer
 
     @property
-    def template(self) -> "ChatTemplate":
+    def template(self) -> ChatTemplate:
         return self._lifecycle.language.chat.template
 
     @property

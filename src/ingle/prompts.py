@@ -11,7 +11,7 @@ from ingle.info import ModelInfo
 from ingle.options import Options
 from ingle.text.tokenizer import Special, Tokenizer
 
-Prompt = str | Iterable[int]
+type Prompt = str | Iterable[int]
 
 _CHAT_ONLY = ("tools", "tool_choice", "parallel_tool_calls", "thinking", "reasoning_budget", "template_args")
 _CHARACTERS_PER_TOKEN = 256  # more than any token spells

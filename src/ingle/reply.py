@@ -32,7 +32,7 @@ class Logprob:
     token_id: int
     logprob: float
     bytes: bytes  # may be part of a character
-    top: tuple["Logprob", ...] = ()  # the likeliest tokens at this position, best first
+    top: tuple[Logprob, ...] = ()  # the likeliest tokens at this position, best first
 
     @property
     def token(self) -> str:
@@ -156,13 +156,13 @@ class Reply:
     usage: Usage = Usage()
     metrics: Metrics = field(default=Metrics(), repr=False)
     model: str = ""
-    all_choices: tuple["Reply", ...] = field(default=(), repr=False)  # empty when this reply is the only choice
+    all_choices: tuple[Reply, ...] = field(default=(), repr=False)  # empty when this reply is the only choice
 
     def __str__(self) -> str:
         return self.text
 
     @property
-    def choices(self) -> list["Reply"]:
+    def choices(self) -> list[Reply]:
         return list(self.all_choices or (self,))
 
     @property

@@ -17,8 +17,8 @@ from ingle.reply import Reply
 from ingle.stream import Stream
 from ingle.transcript import Transcript
 
-Message = dict[str, Any]
-Said = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+type Message = dict[str, Any]
+type Said = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
 class _Host(Protocol):

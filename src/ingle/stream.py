@@ -50,7 +50,7 @@ class Stream:
             raise error
         return reply
 
-    def events(self) -> "Events":
+    def events(self) -> Events:
         """Every event of every choice, for `for` or `async for`."""
         return Events(self)
 

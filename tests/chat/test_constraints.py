@@ -56,7 +56,7 @@ class Dog(BaseModel):
 
 class Tree(BaseModel):
     colour: Colour
-    branches: list["Tree"] = Field(default=[], max_length=2)
+    branches: list[Tree] = Field(default=[], max_length=2)
 
 
 class Record(BaseModel):

@@ -51,7 +51,7 @@ def _joined_cluster(address: str) -> Iterator[None]:
 
 def answer_on_ray(
     address: str, actors: int | None, source: str, config: Mapping[str, Any], concurrency: int, rows: Sequence[Row]
-) -> Generator[Json, None, None]:
+) -> Generator[Json]:
     """`source` and any paths in `config` must mean the same on every node. By default each node has one actor."""
     if not find_spec("ray"):
         raise ingle.InvalidRequestError("--ray needs the extra: pip install 'ingle[ray]'")

@@ -14,7 +14,7 @@ from ingle.wire.base import Json
 
 CONCURRENCY = 16
 
-Answerer = Callable[[Sequence[Row]], Generator[Json, None, None]]  # gives one result for each row, in any order
+type Answerer = Callable[[Sequence[Row]], Generator[Json]]  # gives one result for each row, in any order
 
 
 class Summary(NamedTuple):
@@ -42,7 +42,7 @@ def run_job(
     return Summary(len(rows), resumed, ledger.failed)
 
 
-def answer_here(model: Model, concurrency: int, rows: Sequence[Row]) -> Generator[Json, None, None]:
+def answer_here(model: Model, concurrency: int, rows: Sequence[Row]) -> Generator[Json]:
     """Keeps `concurrency` requests in the engine, starting them in the order given."""
     model.warm()
     model.activate()

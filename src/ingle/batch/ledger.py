@@ -76,7 +76,7 @@ class Ledger:
                     result = json.loads(line)
                     failed = result["error"] is not None
                     is_ours = result["id"] in self._line_numbers or (failed and line.startswith(_ROW_START))
-                except (ValueError, TypeError, KeyError):
+                except ValueError, TypeError, KeyError:
                     is_ours = False
                 if not is_ours:
                     raise InvalidRequestError(

@@ -5,12 +5,10 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
 import ingle
 from ingle.capi.status import Failure, Status
-
-T = TypeVar("T")
 
 _FIRST_HANDLE = 0x10_0000  # well above the small numbers that a careless host might pass
 
@@ -29,18 +27,18 @@ class Handles:
             self._objects[handle] = value
         return handle
 
-    def find(self, handle: int, kind: type[T]) -> T | None:
+    def find[T](self, handle: int, kind: type[T]) -> T | None:
         value = self._objects.get(handle)
         return value if isinstance(value, kind) else None
 
-    def get(self, handle: int, kind: type[T]) -> T:
+    def get[T](self, handle: int, kind: type[T]) -> T:
         value = self.find(handle, kind)
         if value is None:
             problem = "null" if not handle else "of another kind" if handle in self._objects else "destroyed or unknown"
             raise Failure(Status.INVALID_HANDLE, f"the {kind.__name__.lower()} handle is {problem}")
         return value
 
-    def remove(self, handle: int, kind: type[T]) -> T:
+    def remove[T](self, handle: int, kind: type[T]) -> T:
         with self._lock:
             value = self.get(handle, kind)
             del self._objects[handle]
@@ -65,7 +63,7 @@ class Model:
         model = self._model
         return model.state.value if model else 0
 
-    def get(self) -> "ingle.Model":
+    def get(self) -> ingle.Model:
         model = self._model
         if model is None:
             raise ingle.StateError("the handle has no model: call ingle_model_load first")

@@ -162,10 +162,10 @@ class Library:
     def log_silence(self) -> None:
         ingle.configure_logging(silent=True)
 
-    def _model(self, model: int) -> "ingle.Model":
+    def _model(self, model: int) -> ingle.Model:
         return self._handles.get(model, Model).get()
 
-    def _change(self, model: int, change: Callable[["ingle.Model"], object]) -> None:
+    def _change(self, model: int, change: Callable[[ingle.Model], object]) -> None:
         holder = self._handles.get(model, Model)
         with holder.changing():
             change(holder.get())
@@ -173,7 +173,7 @@ class Library:
     def _result(self, value: object) -> int:
         return self._handles.add(Result(encode_json(value)))
 
-    def _generate(self, start: Callable[..., "ingle.Stream"], field: str, *arguments: int) -> int:
+    def _generate(self, start: Callable[..., ingle.Stream], field: str, *arguments: int) -> int:
         request_json, callback, user_data, cancel, wants_result = arguments
         if not callback and not wants_result:
             raise Failure(Status.INVALID_ARGUMENT, "callback and result are both null")

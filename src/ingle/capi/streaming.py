@@ -19,10 +19,10 @@ _Callback = CFUNCTYPE(c_int, c_void_p, c_int, c_char_p, c_size_t, c_uint32)
 class Outcome(NamedTuple):
     status: Status
     message: str
-    reply: "ingle.Reply | None"
+    reply: ingle.Reply | None
 
 
-def generate(start: Callable[[], "ingle.Stream"], callback: int, user_data: int, token: Cancel) -> Outcome:
+def generate(start: Callable[[], ingle.Stream], callback: int, user_data: int, token: Cancel) -> Outcome:
     flow = _CONTINUE
     if token.is_set:
         reply = ingle.Reply(finish_reason="cancelled")
@@ -41,7 +41,7 @@ def generate(start: Callable[[], "ingle.Stream"], callback: int, user_data: int,
     return Outcome(Status.OK, "", reply)
 
 
-def _deliver(stream: "ingle.Stream", callback: Callable[..., int], user_data: int, token: Cancel) -> int:
+def _deliver(stream: ingle.Stream, callback: Callable[..., int], user_data: int, token: Cancel) -> int:
     """Returns the callback's last word, when the stream has ended or has been told to."""
     for event in stream.events():
         text = encode_json(event.tool_call.to_dict()) if event.tool_call else encode_text(event.text)

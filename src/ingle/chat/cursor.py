@@ -7,10 +7,8 @@ for a whole string, and where the text was split cannot change what it finds.
 import io
 import re
 from collections.abc import Callable, Collection, Generator
-from typing import TypeVar
 
-T = TypeVar("T")
-Reading = Generator[None, None, T]
+type Reading[T] = Generator[None, None, T]
 
 _WINDOW = 256
 _SPACE = re.compile(r"\s*")

@@ -9,7 +9,7 @@ from ingle.errors import InvalidRequestError
 MAX_NESTING = 100
 MAX_VALUES = 2_000_000
 
-Json = dict[str, Any]
+type Json = dict[str, Any]
 
 
 def plain_copy(what: str, value: object, convert: Callable[[str], str] = str.__str__) -> Any:

@@ -44,7 +44,7 @@ class ChatFormat:
         self._plan_reply = lru_cache(maxsize=16)(plan_reply)  # an agent offers the same tools turn after turn
 
     @cached_property
-    def template(self) -> "ChatTemplate":
+    def template(self) -> ChatTemplate:
         from ingle.chat.template import ChatTemplate  # `complete` has no use for Jinja
 
         if not self._source:

@@ -13,7 +13,7 @@ from ingle.errors import InvalidRequestError
 
 MAX_MESSAGES = 20_000
 
-Messages = str | Sequence[Mapping[str, Any]]
+type Messages = str | Sequence[Mapping[str, Any]]
 
 _ROLES = {
     "system": "system",
@@ -113,7 +113,7 @@ def _read_call(call: object, index: int, number: int) -> Json:
     if isinstance(given, str):
         try:
             arguments = plain_copy(where, json.loads(given.strip() or "{}", strict=False))
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             arguments = None
     if not isinstance(arguments, dict):  # a model's mistake in an earlier turn must not end the conversation
         arguments = {"raw_arguments": given}

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal
 
 from ingle.chat.calls import BARE_TRIGGERS, NOT_OFFERED, CallReader, MismatchError
 from ingle.chat.cursor import Cursor, Markers, Reading
 from ingle.chat.dialects import HARMONY, Dialect, Reasoning
 from ingle.chat.tools import Offer
 from ingle.reply import Event, Reply, ToolCall
-
-T = TypeVar("T")
 
 _MESSAGE_ENDS = ("<|end|>", "<|call|>", "<|return|>")
 _FREE_REREADING = 1 << 16
@@ -179,12 +177,12 @@ class ReplyParser:
             raise MismatchError
         return found
 
-    def _allowed(self, reading: Reading[T]) -> Reading[T]:
+    def _allowed[T](self, reading: Reading[T]) -> Reading[T]:
         if not self._may_call:
             raise MismatchError
         return (yield from reading)
 
-    def _attempt(self, reading: Reading[T], channel: "_Channel | None" = None, skip: str = "") -> Reading[T | None]:
+    def _attempt[T](self, reading: Reading[T], channel: _Channel | None = None, skip: str = "") -> Reading[T | None]:
         """On a mismatch goes back, and gives `skip` to the channel, so that a call just after it is still found.
 
         Going back is rationed. Past the ration, all that the attempt read is text, which keeps hostile output linear.

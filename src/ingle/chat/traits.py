@@ -11,7 +11,7 @@ from ingle.chat.dialects import ANALYSIS, HARMONY, Dialect, Reasoning
 from ingle.chat.sandbox import TemplateLimitError
 from ingle.errors import TemplateError
 
-Render = Callable[[list[Json], list[Json] | None, bool], str]
+type Render = Callable[[list[Json], list[Json] | None, bool], str]
 
 
 def _say(role: str, content: Any, **fields: Any) -> Json:

@@ -93,7 +93,7 @@ class ModelFlags:
             config["chat_template"] = files.read_source(Path(self.chat_template))
         return config
 
-    def open(self, source: str, **config: Any) -> "ingle.Model":
+    def open(self, source: str, **config: Any) -> ingle.Model:
         """A cold model. A download or a conversion shows its progress."""
         return ingle.Model(source, progress=sys.stderr.isatty(), **self.config() | config)
 
@@ -160,7 +160,7 @@ class OptionFlags:
     options: Path | None = None
     "A JSON file of options, which other flags override."
 
-    def over(self, defaults: "ingle.Options") -> "ingle.Options":
+    def over(self, defaults: ingle.Options) -> ingle.Options:
         changes = _given(self)
         if path := changes.pop("options", None):
             defaults = defaults.updated_from_json(files.read_text(path))

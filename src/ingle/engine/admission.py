@@ -21,7 +21,7 @@ class Run:
 
     choice: Choice
     entry: Entry | None = None
-    leader: "Run | None" = None  # is computing the first `awaited` tokens, which this run will fork
+    leader: Run | None = None  # is computing the first `awaited` tokens, which this run will fork
     awaited: int = 0
     checkpoints: set[int] = field(default_factory=set)  # lengths ahead at which a chunk must end and be remembered
     lookup: Lookup | None = None

@@ -22,7 +22,7 @@ from ingle.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-Logits = NDArray[np.float32]
+type Logits = NDArray[np.float32]
 
 
 class Constraint(Protocol):
@@ -81,7 +81,7 @@ class Vocabulary:
         return [self.tokenizer.token_bytes(token) for token in range(self.tokenizer.vocab_size)]
 
     @cached_property
-    def guidance(self) -> "LLTokenizer":
+    def guidance(self) -> LLTokenizer:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         ends = self.end_ids.tolist()
@@ -103,7 +103,7 @@ class Vocabulary:
         bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
         return np.where(bits, 0, -np.inf).astype(np.float32)
 
-    def _compile(self, grammar: str) -> "LLMatcher":
+    def _compile(self, grammar: str) -> LLMatcher:
         """A matcher at the start of an llguidance grammar. It is shared: advance only a copy."""
         from llguidance import LLMatcher, LLParserLimits
 
@@ -135,7 +135,7 @@ def _overlap(text: bytes, marker: bytes) -> int:
     return next(length for length in range(len(marker) - 1, -1, -1) if text.endswith(marker[:length]))
 
 
-def _check(matcher: "LLMatcher") -> None:
+def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
         raise grammar_error(matcher.get_error())
 
@@ -149,7 +149,7 @@ def grammar_error(message: str) -> GrammarError:
 @dataclass(frozen=True, eq=False)
 class Exit:
     marker: bytes
-    target: "Stage | None"  # None: the marker may not be written
+    target: Stage | None  # None: the marker may not be written
     replay: bytes = b""  # the part of the target's grammar that the marker stands for
     anchored: bool = False  # counts only as the first thing in its stage, whitespace aside
     barred: dict[int, NDArray[np.intp]] = field(default_factory=dict)  # a cache, by bytes of the marker matched
@@ -157,7 +157,7 @@ class Exit:
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    grammar: "LLMatcher | None" = None  # None: free text
+    grammar: LLMatcher | None = None  # None: free text
     exits: tuple[Exit, ...] = ()
     may_end: bool = True  # for free text; a grammar knows
     budget: int | None = None  # after this many tokens, `closing` is forced

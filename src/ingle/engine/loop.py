@@ -9,7 +9,7 @@ from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 from ingle.backends.protocol import Runner
 from ingle.engine.drafting import DraftModel
@@ -19,8 +19,6 @@ from ingle.engine.scheduler import Scheduler, as_error
 from ingle.engine.tasks import Task
 from ingle.errors import StateError
 from ingle.log import logger
-
-T = TypeVar("T")
 
 _PREPARERS = 4  # so that a slow grammar holds up no other request; more would only contend for the GIL
 
@@ -72,7 +70,7 @@ class Engine:
 
         self._through_door(enter)
 
-    def run(self, start: Callable[[Scheduler], Task[T]]) -> T:
+    def run[T](self, start: Callable[[Scheduler], Task[T]]) -> T:
         """Runs a task to its end. An interrupt while waiting abandons it."""
         future: Future[T] = Future()
         self._through_door(lambda: self._inbox.put(lambda: self._tasks.append((start(self._scheduler), future))))

@@ -6,7 +6,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
@@ -15,8 +14,6 @@ from ingle.backends.protocol import CacheFull, Runner
 MAX_IDLE = 4096
 _NEIGHBOURS = 16  # how many sequences on each side of a prompt are asked how far back they can go
 _SPARE_TAIL = 64  # an old reply up to this long is overwritten when its prompt comes again without it
-
-T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -29,7 +26,7 @@ class Entry:
     length: int
     prompt_length: int
     key: bytes  # of the tokens that others may match: the prompt while in use, all when idle
-    pin: "Pin | None" = None
+    pin: Pin | None = None
 
 
 @dataclass(eq=False)
@@ -139,7 +136,7 @@ class PrefixCache:
             with suppress(CacheFull):  # a checkpoint only saves time
                 self.making_room(lambda: self._runner.checkpoint(entry.sequence))
 
-    def making_room(self, call: Callable[[], T], spare: Entry | None = None) -> T:
+    def making_room[T](self, call: Callable[[], T], spare: Entry | None = None) -> T:
         """Makes a call on the runner, evicting until it fits. Raises `CacheFull` when nothing is left to evict."""
         while True:
             try:

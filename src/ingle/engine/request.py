@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from ingle.engine.constraints import Constraint
     from ingle.engine.prefix_cache import Pin
 
-Ending = Literal["stop", "length", "cancelled"]
-Listeners = deque[Callable[[], object]]
+type Ending = Literal["stop", "length", "cancelled"]
+type Listeners = deque[Callable[[], object]]
 
 
 class Piece(NamedTuple):
@@ -43,7 +43,7 @@ class Piece(NamedTuple):
 class Request:
     """It can be ended from the start, and can run once `begin` has given it a prompt."""
 
-    def __init__(self, options: Options, tokenizer: Tokenizer, context_length: int, pin: "Pin | None") -> None:
+    def __init__(self, options: Options, tokenizer: Tokenizer, context_length: int, pin: Pin | None) -> None:
         self.options, self.tokenizer, self.context_length = options, tokenizer, context_length
         self.prompt: list[int] = []
         self.prompt_known = threading.Event()  # or never will be, since the request has ended
@@ -70,7 +70,7 @@ class Request:
         self.cached_tokens = self.draft_proposed = self.draft_accepted = 0
         self.detokenize_time = 0.0
 
-    def begin(self, prompt: list[int], new_constraint: Callable[[], "Constraint | None"], keep_control: bool) -> None:
+    def begin(self, prompt: list[int], new_constraint: Callable[[], Constraint | None], keep_control: bool) -> None:
         constraints = [new_constraint() for _ in self.choices]
         forced = [constraint.forced() if constraint else [] for constraint in constraints]
         with self.lock():  # not around the slow part above, for which a cancel must not wait
@@ -138,7 +138,7 @@ class Choice:
         self._stops = StopScanner(options.stop, options.include_stop) if options.stop else None
         self._limit = request.context_length
 
-    def begin(self, constraint: "Constraint | None", forced: list[int], keep_control: bool) -> None:
+    def begin(self, constraint: Constraint | None, forced: list[int], keep_control: bool) -> None:
         request = self.request
         self.tokens += request.prompt
         self.forced += forced

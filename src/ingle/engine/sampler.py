@@ -21,8 +21,8 @@ from numpy.typing import NDArray
 from ingle.errors import InvalidRequestError, ModelFileError
 from ingle.options import Options
 
-Row = NDArray[np.float32]
-Ranking = list[tuple[float, int]]  # (logit, token), best first
+type Row = NDArray[np.float32]
+type Ranking = list[tuple[float, int]]  # (logit, token), best first
 
 _LONGEST_RANKING = 256
 _LIKELY_NUCLEUS = 64

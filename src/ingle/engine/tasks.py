@@ -5,7 +5,6 @@ from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,8 +16,7 @@ from ingle.engine.scheduler import Scheduler
 from ingle.errors import InvalidRequestError, ModelFileError, OutOfMemoryError
 from ingle.log import logger
 
-T = TypeVar("T")
-Task = Generator[None, None, T]
+type Task[T] = Generator[None, None, T]
 
 
 @dataclass(frozen=True)
@@ -94,7 +92,7 @@ def restore(scheduler: Scheduler, pin: Pin, saved: Snapshot) -> Task[None]:
     scheduler.cache.keep(Entry(sequence, saved.adapters, saved.tokens, length, length, key), pin)
 
 
-def _insisting(scheduler: Scheduler, call: Callable[[], T]) -> T:
+def _insisting[T](scheduler: Scheduler, call: Callable[[], T]) -> T:
     """Makes room even at the cost of running requests, which can be computed again; a task cannot wait."""
     while True:
         try:

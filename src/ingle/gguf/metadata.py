@@ -3,14 +3,12 @@
 import sys
 from collections.abc import Iterator, Mapping
 from enum import Enum
-from typing import Any, Final, Literal, TypeVar
+from typing import Any, Final, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ingle.errors import ModelFileError
-
-T = TypeVar("T")
 
 
 class _Default(Enum):
@@ -18,7 +16,7 @@ class _Default(Enum):
 
 
 REQUIRED: Final = _Default.REQUIRED
-Required = Literal[_Default.REQUIRED]
+type Required = Literal[_Default.REQUIRED]
 
 
 class Metadata(Mapping[str, Any]):
@@ -44,11 +42,11 @@ class Metadata(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._values)
 
-    def integer(self, key: str, default: T | Required = REQUIRED) -> int | T:
+    def integer[T](self, key: str, default: T | Required = REQUIRED) -> int | T:
         value: int | T = self._checked(key, default, "an integer", int)
         return value
 
-    def number(self, key: str, default: T | Required = REQUIRED) -> float | T:
+    def number[T](self, key: str, default: T | Required = REQUIRED) -> float | T:
         value: float | T = self._checked(key, default, "a number", float, int)
         if key not in self:
             return value
@@ -56,11 +54,11 @@ class Metadata(Mapping[str, Any]):
             raise ModelFileError(f"{self._owner}'s key {key!r} must be a finite number, not {value}")
         return float(self._values[key])
 
-    def string(self, key: str, default: T | Required = REQUIRED) -> str | T:
+    def string[T](self, key: str, default: T | Required = REQUIRED) -> str | T:
         value: str | T = self._checked(key, default, "a string", str)
         return value
 
-    def flag(self, key: str, default: T | Required = REQUIRED) -> bool | T:
+    def flag[T](self, key: str, default: T | Required = REQUIRED) -> bool | T:
         value: bool | T = self._checked(key, default, "true or false", bool)
         return value
 

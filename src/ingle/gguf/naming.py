@@ -10,7 +10,7 @@ from ingle.errors import InvalidRequestError, ModelFileError
 from ingle.gguf.header import reporting
 from ingle.gguf.reader import SHARD_NAME
 
-Source = str | os.PathLike[str]
+type Source = str | os.PathLike[str]
 
 DEFAULT_TYPE = "Q8_0"  # for a checkpoint, when the source names none
 _PREFERRED_TYPES = ("Q4_K_M", "Q8_0")  # among a repository's files, when the source names none

@@ -102,7 +102,7 @@ def _is_sound(path: Path) -> bool:
 def _follow(pointer: Path) -> Path | None:
     try:
         return Path(os.fsdecode(pointer.read_bytes().replace(b"\0", b"")))
-    except (OSError, UnicodeError):
+    except OSError, UnicodeError:
         return None
 
 

@@ -25,7 +25,7 @@ def _argument(annotation: Any, slot: Any) -> Any:
         return slot[0]
     if annotation is float:
         return as_f32(slot)[0]
-    return Pointer(builder.get().inttoptr(slot[0].only, INT8.as_pointer()), annotation.__metadata__[0])
+    return Pointer(builder.get().inttoptr(slot[0].only, INT8.as_pointer()), annotation.__value__.__metadata__[0])
 
 
 def _to_llvm(kernel: Function, parameters: list[inspect.Parameter]) -> Any:

@@ -56,10 +56,10 @@ class Block:
 class Place:
     """A position in a region, good before the region has any memory."""
 
-    region: "Region"
+    region: Region
     offset: int
 
-    def __add__(self, size: int) -> "Place":
+    def __add__(self, size: int) -> Place:
         return Place(self.region, self.offset + size)
 
 
@@ -76,7 +76,7 @@ class Region:
 class Memory:
     """A block for each of some regions."""
 
-    def __init__(self, *regions: Region, beside: "Memory | None" = None) -> None:
+    def __init__(self, *regions: Region, beside: Memory | None = None) -> None:
         self.blocks: dict[Region, Block] = {region: Block(region.size) for region in regions}
         self.blocks |= beside.blocks if beside else {}
 

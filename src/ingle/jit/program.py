@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from ingle.jit.memory import Memory, Place
 # An operation is these int64 fields and then its arguments. A FUNCTION of 0 ends the list.
 FUNCTION, UNITS, COUNT, LENGTH, HEADER = range(5)
 
-Argument: TypeAlias = int | float | Place | None
+type Argument = int | float | Place | None
 
 
 class Operation(NamedTuple):

@@ -11,7 +11,7 @@ machine build for any instruction set.
 import operator
 from collections.abc import Callable
 from functools import cache
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import Annotated, Any
 
 import llvmlite.binding as llvm
 import numba
@@ -25,15 +25,14 @@ from numba.extending import lower_builtin, models, register_model
 from ingle.jit.values import ELEMENTS, FLOAT, Pointer, Value, builder, element_of, vector
 
 # Annotations. A kernel's parameters are read from its operation by these, and by `int` and `float` (float32).
-Bytes: TypeAlias = Annotated[Any, "uint8"]
-U16: TypeAlias = Annotated[Any, "uint16"]
-I32: TypeAlias = Annotated[Any, "int32"]
-I64: TypeAlias = Annotated[Any, "int64"]
-F32: TypeAlias = Annotated[Any, "float32"]
-Tile: TypeAlias = Any  # or a scalar, wherever that makes sense
-Function: TypeAlias = Callable[..., Any]
+type Bytes = Annotated[Any, "uint8"]
+type U16 = Annotated[Any, "uint16"]
+type I32 = Annotated[Any, "int32"]
+type I64 = Annotated[Any, "int64"]
+type F32 = Annotated[Any, "float32"]
+type Tile = Any  # or a scalar, wherever that makes sense
+type Function = Callable[..., Any]
 
-F = TypeVar("F", bound=Function)
 
 BODIES: dict[str, Any] = {}  # symbol -> the LLVM module that defines it
 
@@ -94,7 +93,7 @@ def _trace(function: Function, kinds: tuple[Any, ...]) -> tuple[Any, Any]:
     parameters = [_llvm_type(kind) for kind in kinds]
     body = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), name)
     builder.set(ir.IRBuilder(body.append_basic_block()))
-    kind, result = _to_numba(function(*map(_from_numba, kinds, body.args)))
+    kind, result = _to_numba(function(*map(_from_numba, kinds, body.args, strict=False)))
     builder.get().ret(result)
     body.ftype.return_type = body.return_value.type = result.type  # known only now
     llvm.add_symbol(name, 1)  # Numba links what it compiles, though that copy never runs
@@ -108,7 +107,7 @@ def _expose(callee: Function, function: Function, *accepted: Any) -> None:
         key, prefer_literal = callee, not accepted
 
         def generic(self, kinds: tuple[Any, ...], _: Any) -> Any:
-            return _trace(function, kinds)[0](*kinds) if all(map(isinstance, kinds, accepted)) else None
+            return _trace(function, kinds)[0](*kinds) if all(map(isinstance, kinds, accepted, strict=False)) else None
 
     def lower(_: Any, b: Any, signature: Any, arguments: Any) -> Any:
         body = _trace(function, signature.args)[1]
@@ -118,12 +117,12 @@ def _expose(callee: Function, function: Function, *accepted: Any) -> None:
     lower_builtin(callee, *(accepted or [types.VarArg(types.Any)]))(lower)
 
 
-def traced(function: F) -> F:
+def traced[F: Function](function: F) -> F:
     _expose(function, function)
     return function
 
 
-def compiled(function: F) -> F:
+def compiled[F: Function](function: F) -> F:
     options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
     return numba.njit(**options)(function)  # type: ignore[no-any-return]
 

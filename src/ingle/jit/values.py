@@ -97,7 +97,7 @@ class Spread:
     Each row is read just before the instructions that use it, so that all of them together take one register.
     """
 
-    place: "Pointer"
+    place: Pointer
     rows: int
     stride: Any
 
@@ -141,7 +141,7 @@ class Pointer:
     address: Any
     dtype: str
 
-    def __add__(self, offset: Any) -> "Pointer":
+    def __add__(self, offset: Any) -> Pointer:
         return Pointer(builder.get().gep(self.to(ELEMENTS[self.dtype]), [index_of(offset)]), self.dtype)
 
     def __getitem__(self, offset: Any) -> Value:

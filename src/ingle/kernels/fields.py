@@ -7,12 +7,12 @@ A field is an array of bit positions in the block, lowest first. `~position` is 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Bits: TypeAlias = NDArray[np.int64]
+type Bits = NDArray[np.int64]
 
 
 @dataclass(frozen=True, eq=False)

@@ -41,7 +41,7 @@ class Rows:
     stride: int  # in floats
     batch: Batch
 
-    def columns(self, start: int, width: int) -> "Rows":
+    def columns(self, start: int, width: int) -> Rows:
         assert 0 <= start <= start + width <= self.stride
         return replace(self, place=self.place + 4 * start, width=width)
 

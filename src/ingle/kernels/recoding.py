@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ingle.gguf.types import BY_NAME
 from ingle.kernels.fields import Bits, Format, field, half, join, runs
 
-Blocks = NDArray[np.uint8]
+type Blocks = NDArray[np.uint8]
 
 
 def ternary(block_bytes: int, scale: Bits, *sections: tuple[int, int]) -> Format:

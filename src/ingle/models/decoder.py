@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 from ingle.kernels import rowwise
 from ingle.kernels.graph import Rows
@@ -11,7 +10,7 @@ from ingle.models.layer import Layer, layers
 from ingle.models.network import Network
 
 # Takes the normalised stream, and gives the input of the layer's output projection.
-Mixer: TypeAlias = Callable[[Layer, Rows], Rows]
+type Mixer = Callable[[Layer, Rows], Rows]
 
 _MIXER_OUTPUTS = ("ssm_out", "shortconv.out_proj")
 

@@ -17,7 +17,7 @@ from ingle.kernels.weights import Matrix
 from ingle.models.network import Network
 
 
-def layers(net: Network) -> Iterator["Layer"]:
+def layers(net: Network) -> Iterator[Layer]:
     return (Layer(net, f"blk.{index}.", index) for index in range(net.depth))
 
 
@@ -104,7 +104,7 @@ class Layer:
         if not self.has(joined):
             return self.project(x, **heights)
         (whole,) = self.project(x, **{joined: sum(heights.values())})
-        return list(map(whole.columns, accumulate(heights.values(), initial=0), heights.values()))
+        return list(map(whole.columns, accumulate(heights.values(), initial=0), heights.values(), strict=False))
 
     def project_onto(self, residual: Rows, x: Rows, name: str, norm: str | None = None, factor: float = 1.0) -> Rows:
         """`add` for the result of `project`."""

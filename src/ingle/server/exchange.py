@@ -42,7 +42,7 @@ class Service:
     meters: Meters
     max_requests: int
     max_body_bytes: int
-    in_flight: set["_Exchange"] = field(default_factory=set)
+    in_flight: set[_Exchange] = field(default_factory=set)
 
 
 @dataclass

@@ -15,7 +15,7 @@ from ingle.gguf.pretokenizers import PRE_TOKENIZERS
 from ingle.text.merging import merge
 from ingle.text.vocabulary import BYTE_SPELLINGS, SPACE_MARK, Vocabulary
 
-Encoder = Callable[[str], Sequence[int]]  # a byte that has no token comes out as `~byte`, which is negative
+type Encoder = Callable[[str], Sequence[int]]  # a byte that has no token comes out as `~byte`, which is negative
 
 _MEMO_ENTRIES = 1 << 16
 _MEMO_PIECE_LENGTH = 32

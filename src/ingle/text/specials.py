@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-Permit = Callable[[int, int, int], bool]  # start, end, token id
+type Permit = Callable[[int, int, int], bool]  # start, end, token id
 
 
 class SpecialFinder:

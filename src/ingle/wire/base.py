@@ -4,20 +4,19 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from ingle import Event, InvalidRequestError, Model, Reply, StateError, Stream
 
-Json = dict[str, Any]
+type Json = dict[str, Any]
 
 MAX_INPUTS = 2048  # prompts or texts in one request; also prompts times `n`
 MAX_ITEMS = 20_000  # in a list of messages, blocks or tools
 _MAX_FIELDS = 256
 
-_Item = TypeVar("_Item")
-Items = Annotated[list[_Item], Field(max_length=MAX_ITEMS, fail_fast=True)]
+type Items[T] = Annotated[list[T], Field(max_length=MAX_ITEMS, fail_fast=True)]
 
 # Fields that mean the same as the `Options` field, which checks their values.
 _OPTION_FIELDS = {

@@ -40,7 +40,7 @@ class Failure(NamedTuple):
     field: str | None = None
 
     @classmethod
-    def of(cls, error: Exception) -> "Failure":
+    def of(cls, error: Exception) -> Failure:
         if isinstance(error, Refusal):
             return cls(error.status, error.reason, str(error))
         if not isinstance(error, ingle.Error):

@@ -62,7 +62,7 @@ def token_worker(
     try:
         with open(0, "rb", closefd=False) as requests, open(1, "wb", closefd=False) as responses:
             worker.serve(requests, responses)
-    except (FrameTooLong, OSError):
+    except FrameTooLong, OSError:
         raise SystemExit(1) from None
 
 

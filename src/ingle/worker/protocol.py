@@ -61,7 +61,7 @@ class Worker:
     def _answer(self, frame: bytes) -> bytes:
         try:
             number, operation, payload = _parse(frame)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return _INVALID
         if isinstance(payload, str):
             special: Literal["all", "none"] = "all" if self.special_input == "parse" else "none"

@@ -25,7 +25,7 @@ def describe(file: ModelFile, settings: Settings) -> Description:
         return _description(outline, file.metadata)
 
 
-def load(file: ModelFile, settings: Settings) -> "LlamaBackend":
+def load(file: ModelFile, settings: Settings) -> LlamaBackend:
     _check_settings(file, settings)
     return LlamaBackend(file, settings)
 

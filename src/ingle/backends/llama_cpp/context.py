@@ -21,7 +21,7 @@ _DEFAULT_CELLS = 8192  # llama.cpp allocates its cache at once, so by default it
 _LEAST_CELLS = 1024
 
 
-def open_context(weights: Weights, settings: Settings, description: Description, length: int, cells: int) -> "Context":
+def open_context(weights: Weights, settings: Settings, description: Description, length: int, cells: int) -> Context:
     """Only an attempt tells what a GPU holds, so a size that the user left open is halved until it fits."""
     cells = min(cells, _SLOTS * length if settings.cache_bytes else max(length, _DEFAULT_CELLS))
     if settings.device == "cpu":

@@ -51,7 +51,7 @@ def describe(file: ModelFile, settings: Settings) -> Description:
         return _description(net)
 
 
-def load(file: ModelFile, settings: Settings) -> "NativeBackend":
+def load(file: ModelFile, settings: Settings) -> NativeBackend:
     with _network(file, settings) as net:
         return NativeBackend(net, settings)
 

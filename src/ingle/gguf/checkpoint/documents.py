@@ -12,7 +12,7 @@ from ingle.gguf.metadata import Metadata
 
 MAX_DOCUMENT_BYTES = 256 << 20
 
-Keys = dict[str, Any]  # GGUF keys; a Python int is written as uint32, a float as float32, and None is left out
+type Keys = dict[str, Any]  # GGUF keys; a Python int is written as uint32, a float as float32, and None is left out
 
 
 def read_text(path: Path) -> str:

@@ -14,7 +14,7 @@ from ingle.errors import ModelFileError, UnsupportedModelError
 from ingle.gguf.checkpoint.documents import Keys, read_object, read_text, understanding
 from ingle.gguf.pretokenizers import PRE_TOKENIZERS, PreTokenizer
 
-Step = dict[str, Any]
+type Step = dict[str, Any]
 
 _PROBE_ATOMS = (
     *" \t\r\n!\"#$%&'()*+,-./:;<=>?@[\\]^_`{|}~aZ07中あカ한ॐ\u093f\u0301٣½€“，。😀\u00a0",
