@@ -25,6 +25,14 @@ def smollm_path():
     return resolve("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
+@pytest.fixture(scope="session")
+def granite_path():
+    """Granite 4.0 350M as Q8_0, downloaded and converted once. It calls tools."""
+    from ingle.gguf.sources import resolve
+
+    return resolve("ibm-granite/granite-4.0-350m")
+
+
 @pytest.fixture(autouse=True)
 def heed_interrupts():
     """A shell's background job ignores Ctrl-C, and so would the commands that it starts."""

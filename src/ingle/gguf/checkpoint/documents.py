@@ -30,8 +30,22 @@ def read_object(path: Path, required: bool = True) -> dict[str, Any]:
         return {key: value for key, value in json.loads(read_text(path)).items() if value is not None}
 
 
-def checked(values: dict[str, Any], owner: Path) -> Metadata:
-    return Metadata({key: value for key, value in values.items() if value is not None}, str(owner))
+class Config(Metadata):
+    """A JSON object's members that are not null, with getters that check them."""
+
+    def __init__(self, values: dict[str, Any], owner: Path) -> None:
+        super().__init__({key: value for key, value in values.items() if value is not None}, str(owner))
+
+    def size(self, key: str, default: int | None = None, limit: int = 2**31 - 1) -> int:
+        size = self.integer(key) if default is None else self.integer(key, default)
+        if not 0 < size <= limit:
+            raise ModelFileError(f"{key} in {self._owner} must be from 1 to {limit}, not {size}")
+        return size
+
+    def listed(self, key: str) -> list[Any]:
+        """Empty if the key is absent."""
+        items: list[Any] = self._checked(key, [], "a list", list)
+        return items
 
 
 @contextmanager

@@ -8,14 +8,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ingle.errors import ModelFileError, UnsupportedModelError
-from ingle.gguf.checkpoint.documents import Keys, checked, read_object, read_text, understanding
-from ingle.gguf.metadata import Metadata
+from ingle.errors import UnsupportedModelError
+from ingle.gguf.checkpoint.documents import Config, Keys, read_object, read_text, understanding
+from ingle.gguf.checkpoint.families import family_of
 
 MAX_LAYERS = 1024
 MAX_HEAD_WIDTH = 1 << 14
 
-_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "bert": "bert"}
 _POOLING = {"mean": 1, "mean_tokens": 1, "cls": 2, "cls_token": 2, "lasttoken": 3}
 _SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
@@ -27,6 +26,7 @@ class Network:
     head_width: int
     vocab_size: int
     tied_output: bool
+    adjacent_pairs: bool  # whether the rows of query and key heads are reordered for the rope
     keys: Keys = field(default_factory=dict)
     derived_tensors: dict[str, NDArray[np.float32]] = field(default_factory=dict)
 
@@ -34,67 +34,43 @@ class Network:
 def read_network(folder: Path) -> Network:
     path = folder / "config.json"
     values = read_object(path)
-    config = checked(values, path)
-    architecture = _architecture(config)
-    width, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
+    family = family_of(Config(values, path))
+    values = {**family.defaults, **values}
+    architecture, config = family.architecture, Config(values, path)
+    width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     network = Network(
         architecture,
-        layers=_size(config, "num_hidden_layers", limit=MAX_LAYERS),
-        head_width=_size(config, "head_dim", width // heads, MAX_HEAD_WIDTH),
-        vocab_size=_size(config, "vocab_size"),
+        layers=config.size("num_hidden_layers", limit=MAX_LAYERS),
+        head_width=config.size("head_dim", width // heads, MAX_HEAD_WIDTH),
+        vocab_size=config.size("vocab_size"),
         tied_output=config.flag("tie_word_embeddings", False),
+        adjacent_pairs=family.adjacent_pairs,
     )
     keys: Keys = {
         "block_count": network.layers,
-        "context_length": _size(config, "max_position_embeddings"),
+        "context_length": config.size("max_position_embeddings"),
         "embedding_length": width,
-        "feed_forward_length": _size(config, "intermediate_size"),
+        "feed_forward_length": config.size("intermediate_size"),
         "attention.head_count": heads,
         "pooling_type": _pooling(folder) or (_POOLING["mean"] if architecture == "bert" else None),
     }
     if architecture == "bert":
         keys["attention.layer_norm_epsilon"] = config.number("layer_norm_eps", 1e-12)
         keys["attention.causal"] = False
-        network.keys["tokenizer.ggml.token_type_count"] = _size(config, "type_vocab_size", 2)
+        network.keys["tokenizer.ggml.token_type_count"] = config.size("type_vocab_size", 2)
     else:
         keys["attention.layer_norm_rms_epsilon"] = config.number("rms_norm_eps", 1e-6)
-        keys["attention.head_count_kv"] = _size(config, "num_key_value_heads", heads)
+        keys["attention.head_count_kv"] = config.size("num_key_value_heads", heads)
         keys["attention.key_length"] = keys["attention.value_length"] = network.head_width
         with understanding(path):
-            rope = checked({**values, **values.get("rope_scaling", {}), **values.get("rope_parameters", {})}, path)
+            rope = Config({**values, **values.get("rope_scaling", {}), **values.get("rope_parameters", {})}, path)
             keys |= _rope(rope, network)
+    keys |= family.own_keys(config)
     network.keys |= {f"{architecture}.{key}": value for key, value in keys.items()} | _sampling(folder)
     return network
 
 
-def _architecture(config: Metadata) -> str:
-    model_type = config.string("model_type")
-    if model_type not in _ARCHITECTURES:
-        raise UnsupportedModelError(
-            f"a {model_type!r} checkpoint cannot be converted, only {', '.join(_ARCHITECTURES)}: use a GGUF file of it"
-        )
-    activation = "gelu" if model_type == "bert" else "silu"
-    unsupported = {
-        "quantization_config": "quantization_config" in config,
-        "hidden_act": config.string("hidden_act", activation) != activation,
-        "sliding_window": "sliding_window" in config and config.flag("use_sliding_window", model_type == "mistral"),
-        "position_embedding_type": config.string("position_embedding_type", "absolute") != "absolute",
-        "is_decoder": model_type == "bert" and config.flag("is_decoder", False),
-    }
-    for key, applies in unsupported.items():
-        if applies:
-            raise UnsupportedModelError(f"a checkpoint with this {key} in its config.json cannot be converted")
-    return _ARCHITECTURES[model_type]
-
-
-def _size(config: Metadata, key: str, default: int | None = None, limit: int = 2**31 - 1) -> int:
-    size = config.integer(key) if default is None else config.integer(key, default)
-    if not 0 < size <= limit:
-        raise ModelFileError(f"{key} in config.json must be from 1 to {limit}, not {size}")
-    return size
-
-
-def _rope(rope: Metadata, network: Network) -> Keys:
+def _rope(rope: Config, network: Network) -> Keys:
     kind = rope.string("rope_type", rope.string("type", "default"))
     if kind not in ("default", "llama3", "linear", "yarn") or rope.number("partial_rotary_factor", 1) != 1:
         raise UnsupportedModelError(f"a checkpoint with {kind!r} or partial rope cannot be converted")
@@ -108,7 +84,7 @@ def _rope(rope: Metadata, network: Network) -> Keys:
         for key in ("attention_factor", "mscale", "mscale_all_dim"):
             if key in rope:
                 raise UnsupportedModelError(f"a checkpoint whose YaRN settings include {key} cannot be converted")
-        trained = _size(rope, "original_max_position_embeddings", _size(rope, "max_position_embeddings"))
+        trained = rope.size("original_max_position_embeddings", rope.size("max_position_embeddings"))
         keys["rope.scaling.original_context_length"] = trained
         keys["rope.scaling.yarn_beta_fast"] = rope.number("beta_fast", None)
         keys["rope.scaling.yarn_beta_slow"] = rope.number("beta_slow", None)
@@ -116,12 +92,12 @@ def _rope(rope: Metadata, network: Network) -> Keys:
     return keys
 
 
-def _llama3_divisors(rope: Metadata, base: float, head_width: int) -> NDArray[np.float32]:
+def _llama3_divisors(rope: Config, base: float, head_width: int) -> NDArray[np.float32]:
     """Slow frequencies are divided by `factor` and fast ones kept. Those between blend the two."""
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     with np.errstate(all="raise"):
         frequencies = base ** (-np.arange(0, head_width, 2) / head_width)
-        turns = frequencies * _size(rope, "original_max_position_embeddings") / (2 * math.pi)
+        turns = frequencies * rope.size("original_max_position_embeddings") / (2 * math.pi)
         kept = np.clip((turns - low) / (high - low), 0, 1) if high != low else 1.0 * (turns > high)
         return np.asarray(1 / (kept + (1 - kept) / rope.number("factor")), np.float32)
 
@@ -146,7 +122,7 @@ def _pooling(folder: Path) -> int | None:
 
 def _sampling(folder: Path) -> Keys:
     path = folder / "generation_config.json"
-    settings = checked(read_object(path, required=False), path)
+    settings = Config(read_object(path, required=False), path)
     keys: Keys = {f"general.sampling.{key}": settings.number(name, None) for name, key in _SAMPLING.items()}
     if "top_k" in settings:  # readers expect this one to be signed
         keys["general.sampling.top_k"] = np.int32(min(max(settings.integer("top_k"), 0), 2**31 - 1))

@@ -21,9 +21,12 @@ from ingle.gguf.header import reporting
 from ingle.gguf.types import BY_NAME, TensorType
 
 _CHUNK_VALUES = 1 << 22
+_SUFFIXES = (".weight", ".bias")
 _NOT_NEEDED = re.compile(r".*rotary_emb\.inv_freq|embeddings\.position_ids|pooler\..*|cls\..*")
 _KEPT_EXACT = ("position_embd.weight", "token_types.weight")  # added, never multiplied
 _ENCODER_SENSITIVE = (".attn_v.weight", ".attn_output.weight")  # rounding these causes over half of an encoder's error
+# Granite 4.0's feed-forward block, which the `gguf` package's map lacks. The first tensor stacks two matrices.
+_SHARED_MLP = {"input_linear": ("gate_proj", "up_proj"), "output_linear": ("down_proj",)}
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Weight:
     type: TensorType
     file: Path
     original_name: str
+    first_row: int  # in the original, which may stack several weights
     rotary_width: int  # if not 0, each head of this many rows is reordered from two halves to adjacent pairs
 
     def read(self) -> NDArray[Any]:
@@ -40,8 +44,8 @@ class Weight:
         head = self.rotary_width or 1
         step = head * max(1, _CHUNK_VALUES // (head * math.prod(self.shape[1:])))
         with _opening(self.file) as file:
-            rows, count = file.get_slice(self.original_name), self.shape[0]
-            return np.concatenate([self._encode(rows[at : min(at + step, count)]) for at in range(0, count, step)])
+            rows, start, end = file.get_slice(self.original_name), self.first_row, self.first_row + self.shape[0]
+            return np.concatenate([self._encode(rows[at : min(at + step, end)]) for at in range(start, end, step)])
 
     def _encode(self, rows: NDArray[Any]) -> NDArray[Any]:
         values = rows.astype(np.float32)
@@ -64,20 +68,30 @@ def list_weights(folder: Path, network: Network, kind: TensorType) -> list[Weigh
         plain = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", original.removeprefix("bert.")))
         if _NOT_NEEDED.fullmatch(plain) or (network.tied_output and plain == "lm_head.weight"):
             continue
-        name = names.get_name(plain, (".weight", ".bias")) or names.get_name(f"model.{plain}", (".weight", ".bias"))
-        if name is None or name in weights:
-            raise UnsupportedModelError(
-                f"the tensor {original!r} in {path} has no place in a {network.architecture} model"
-            )
-        rotary = network.head_width if network.architecture == "llama" and re.search(r"attn_[qk]\.", name) else 0
-        if len(shape) not in (1, 2) or 0 in shape or (rotary and (rotary % 2 or shape[0] % rotary)):
-            raise ModelFileError(f"the tensor {original!r} in {path} cannot have the shape {shape}")
-        weights[name] = Weight(name, shape, _storage(name, shape, kind, network), path, original, rotary)
+        parts = _parts(plain)
+        for index, part in enumerate(parts):
+            name = names.get_name(part, _SUFFIXES) or names.get_name(f"model.{part}", _SUFFIXES)
+            if name is None or name in weights:
+                raise UnsupportedModelError(
+                    f"the tensor {original!r} in {path} has no place in a {network.architecture} model"
+                )
+            rotary = network.head_width if network.adjacent_pairs and re.search(r"attn_[qk]\.", name) else 0
+            if len(shape) not in (1, 2) or 0 in shape or rotary % 2 or shape[0] % (rotary or len(parts)):
+                raise ModelFileError(f"the tensor {original!r} in {path} cannot have the shape {shape}")
+            rows, stored = shape[0] // len(parts), _storage(name, shape, kind, network)
+            weights[name] = Weight(name, (rows, *shape[1:]), stored, path, original, index * rows, rotary)
 
     embedding = weights.get("token_embd.weight")
     if not embedding or embedding.shape[0] != network.vocab_size:
         raise ModelFileError(f"{folder} has no embedding matrix for the {network.vocab_size} tokens in config.json")
     return list(weights.values())
+
+
+def _parts(name: str) -> list[str]:
+    """The usual names of the weights that a tensor holds, from its first rows to its last."""
+    if found := re.fullmatch(rf"(.*)\.shared_mlp\.({'|'.join(_SHARED_MLP)})\.weight", name):
+        return [f"{found[1]}.mlp.{part}.weight" for part in _SHARED_MLP[found[2]]]
+    return [name]
 
 
 def _storage(name: str, shape: tuple[int, ...], kind: TensorType, network: Network) -> TensorType:
