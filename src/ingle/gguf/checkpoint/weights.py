@@ -40,12 +40,15 @@ class Weight:
     rotary_width: int  # if not 0, each head of this many rows is reordered from two halves to adjacent pairs
 
     def read(self) -> NDArray[Any]:
-        """Works in chunks of whole heads, so that only the result is ever in memory in full."""
+        return np.concatenate([self._encode(rows) for rows in self._chunks()])
+
+    def _chunks(self) -> list[NDArray[Any]]:
+        """Runs of whole heads, so that the tensor is never widened to float32 in full."""
         head = self.rotary_width or 1
         step = head * max(1, _CHUNK_VALUES // (head * math.prod(self.shape[1:])))
-        with _opening(self.file) as file:
-            rows, start, end = file.get_slice(self.original_name), self.first_row, self.first_row + self.shape[0]
-            return np.concatenate([self._encode(rows[at : min(at + step, end)]) for at in range(start, end, step)])
+        with _opening(self.file) as file:  # safetensors would read the whole tensor again for each slice of it
+            rows = file.get_tensor(self.original_name)[self.first_row : self.first_row + self.shape[0]]
+        return np.split(rows, range(step, len(rows), step))
 
     def _encode(self, rows: NDArray[Any]) -> NDArray[Any]:
         values = rows.astype(np.float32)
