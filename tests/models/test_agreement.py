@@ -50,6 +50,18 @@ def test_a_small_mistake_would_show(variant, name, factor, run, recorded, tmp_pa
     assert np.abs(logits[POSITIONS, COLUMNS] - recorded[variant]).max() > 3 * TOLERANCE
 
 
+def test_smollm3_follows_a_files_rope_pattern(run, recorded, tmp_path):
+    def logits(sketch):
+        return logits_of(run(sketch.write(tmp_path / "changed.gguf")), PROMPT)[POSITIONS, COLUMNS]
+
+    sketch, key = sketch_of("smollm3"), "smollm3.attention.rope_pattern"
+    layers = sketch.keys["smollm3.block_count"]
+    sketch.keys[key] = [index % 4 != 3 for index in range(layers)]
+    np.testing.assert_allclose(logits(sketch), recorded["smollm3"], atol=TOLERANCE)
+    sketch.keys[key] = [True] * layers
+    assert np.abs(logits(sketch) - recorded["smollm3"]).max() > 10 * TOLERANCE
+
+
 @pytest.mark.parametrize("variant", ADAPTED)
 def test_adapter(variant, run, path_of, recorded, tmp_path):
     runner = run(path_of(variant), adapters={"style": write_adapter(tmp_path / "lora.gguf", variant)})

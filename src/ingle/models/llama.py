@@ -26,9 +26,14 @@ def qwen3(net: Network) -> None:
 
 
 def smollm3(net: Network) -> None:
-    """Every fourth layer has no rope."""
+    """Every fourth layer has no rope, unless the file marks the layers that have."""
     rope = Rope(net, adjacent=True)
-    Decoder()(net, lambda layer, x: Attention(rope if (layer.index + 1) % 4 else None)(layer, x))
+
+    def attend(layer: Layer, x: Rows) -> Rows:
+        has_rope = net.size("attention.rope_pattern", (layer.index + 1) % 4, least=0, item=layer.index)
+        return Attention(rope if has_rope else None)(layer, x)
+
+    Decoder()(net, attend)
 
 
 def mistral3(net: Network) -> None:

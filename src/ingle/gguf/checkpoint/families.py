@@ -8,7 +8,7 @@ from typing import Any
 from ingle.errors import ModelFileError, UnsupportedModelError
 from ingle.gguf.checkpoint.documents import Config, Keys
 
-_NOPE_INTERVAL = 4  # GGUF has no key for it: readers of a `smollm3` file take it to be this
+_NOPE_INTERVAL = 4  # llama.cpp assumes it of any `smollm3` file, whatever the file's keys say
 _GRANITE_SCALES = {
     "attention_multiplier": "attention.scale",
     "embedding_multiplier": "embedding_scale",
@@ -85,7 +85,7 @@ def _smollm3(config: Config) -> Keys:
     if has_rope != every(_NOPE_INTERVAL):
         raise UnsupportedModelError(
             f"a checkpoint with this {key} in its config.json cannot be converted: "
-            "a smollm3 GGUF file has no rope in every fourth layer, and has it in the rest"
+            "SmolLM3 must have rope in all layers but every fourth"
         )
     return {}
 
