@@ -12,6 +12,13 @@ LLAMA3_RULE = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+GRANITE_4 = {  # changes to `write_checkpoint`'s config
+    "model_type": "granitemoehybrid",
+    "layer_types": ["attention"] * 2,
+    "num_local_experts": 0,
+    "shared_intermediate_size": 96,
+    "position_embedding_type": "rope",
+}
 
 
 def write_gguf(path, keys=None, tensors=None, alignment=None, **writer_options):
@@ -67,13 +74,13 @@ def tokenizer_json(rule=LLAMA3_RULE, **model):
     }
 
 
-def write_checkpoint(folder, model_type="llama", **changes):
-    """Two layers, four heads of 16 and two KV heads. Returns the config and the tensors."""
+def write_checkpoint(folder, model_type="llama", layers=2, **changes):
+    """Four heads of 16 and two KV heads. Returns the config and the tensors."""
     config = {
         "model_type": model_type,
         "hidden_size": 64,
         "intermediate_size": 80,
-        "num_hidden_layers": 2,
+        "num_hidden_layers": layers,
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
         "max_position_embeddings": 256,
@@ -83,15 +90,22 @@ def write_checkpoint(folder, model_type="llama", **changes):
     } | changes
     layer = {"input_layernorm.weight": (64,), "post_attention_layernorm.weight": (64,)}
     layer |= {f"self_attn.{n}_proj.weight": (rows, 64) for n, rows in zip("qkvo", (64, 32, 32, 64), strict=True)}
-    layer |= {"mlp.gate_proj.weight": (80, 64), "mlp.up_proj.weight": (80, 64), "mlp.down_proj.weight": (64, 80)}
+    if shared := config.get("shared_intermediate_size"):
+        layer |= {"shared_mlp.input_linear.weight": (2 * shared, 64), "shared_mlp.output_linear.weight": (64, shared)}
+    else:
+        layer |= {"mlp.gate_proj.weight": (80, 64), "mlp.up_proj.weight": (80, 64), "mlp.down_proj.weight": (64, 80)}
+    if config.get("mlp_bias"):
+        layer |= {"mlp.gate_proj.bias": (80,), "mlp.up_proj.bias": (80,), "mlp.down_proj.bias": (64,)}
     if model_type == "qwen2" or config.get("attention_bias"):
         layer |= {f"self_attn.{n}_proj.bias": (rows,) for n, rows in zip("qkv", (64, 32, 32), strict=True)}
+    if config.get("attention_bias"):
+        layer |= {"self_attn.o_proj.bias": (64,)}
     if model_type == "qwen3":
         layer |= {"self_attn.q_norm.weight": (16,), "self_attn.k_norm.weight": (16,)}
     shapes = {"model.embed_tokens.weight": (264, 64), "model.norm.weight": (64,), "lm_head.weight": (264, 64)}
-    shapes |= {f"model.layers.{i}.{name}": shape for i in range(2) for name, shape in layer.items()}
-    random = np.random.default_rng(0)
-    tensors = {n: 0.2 * random.standard_normal(shape, np.float32) + ("norm" in n) for n, shape in shapes.items()}
+    shapes |= {f"model.layers.{i}.{name}": shape for i in range(layers) for name, shape in layer.items()}
+    random = np.random.RandomState(0)  # whose stream NumPy never changes, which recordings rely on
+    tensors = {n: np.float32(random.normal("norm" in n, 0.2, shape)) for n, shape in shapes.items()}
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors")
     write_json(folder / "config.json", config)

@@ -10,7 +10,7 @@ from ingle.errors import InvalidRequestError, ModelFileError, UnsupportedModelEr
 from ingle.gguf.convert import TYPES, convert
 from ingle.gguf.header import read_metadata
 from ingle.text.tokenizer import Tokenizer
-from tests.gguf.files import LLAMA3_RULE, tokenizer_json, write_checkpoint, write_json
+from tests.gguf.files import GRANITE_4, LLAMA3_RULE, tokenizer_json, write_checkpoint, write_json
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -115,6 +115,17 @@ def test_llama_heads_are_reordered_to_adjacent_pairs_and_qwen_heads_are_not(fold
         for part in ("weight", "bias"):
             expected = source[f"model.layers.1.self_attn.k_proj.{part}"][rows]
             np.testing.assert_array_equal(result[f"blk.1.attn_k.{part}"][1], expected)
+
+
+def test_granites_shared_mlp_is_cut_into_gate_and_up_in_small_chunks(folder, monkeypatch):
+    _, source = write_checkpoint(folder, **GRANITE_4)
+    monkeypatch.setattr("ingle.gguf.checkpoint.weights._CHUNK_VALUES", 700)
+    result, name = tensors_of(converted(folder)), "model.layers.1.shared_mlp.input_linear.weight"
+    np.testing.assert_array_equal(result["blk.1.ffn_gate.weight"][1], source[name][:96])
+    np.testing.assert_array_equal(result["blk.1.ffn_up.weight"][1], source[name][96:])
+    save_file(source | {name: source[name][:-1]}, folder / "model.safetensors")
+    with pytest.raises(ModelFileError, match=r"input_linear.*cannot have the shape"):
+        converted(folder)
 
 
 def test_rope_scaling(folder):
@@ -250,6 +261,21 @@ def test_bert(folder):
         ({"quantization_config": {}}, UnsupportedModelError, "quantization_config"),
         ({"model_type": "mistral", "sliding_window": 8}, UnsupportedModelError, "sliding_window"),
         ({"rope_scaling": {"type": "dynamic"}}, UnsupportedModelError, "dynamic"),
+        ({"position_embedding_type": "nope"}, UnsupportedModelError, "position_embedding_type"),
+        ({"model_type": "granite", "residual_multiplier": 0}, ModelFileError, "residual_multiplier"),
+        (GRANITE_4 | {"layer_types": ["attention", "mamba"]}, UnsupportedModelError, "Mamba layers"),
+        (GRANITE_4 | {"layer_types": ["linear_attention", "full_attention"]}, UnsupportedModelError, "Mamba layers"),
+        (GRANITE_4 | {"layer_types": None}, UnsupportedModelError, "Mamba layers"),
+        (GRANITE_4 | {"layer_types": "attention"}, ModelFileError, "layer_types"),
+        (GRANITE_4 | {"num_local_experts": 64}, UnsupportedModelError, "64 experts"),
+        (GRANITE_4 | {"num_local_experts": None}, UnsupportedModelError, "8 experts"),
+        (GRANITE_4 | {"position_embedding_type": "alibi"}, UnsupportedModelError, "position_embedding_type"),
+        ({"model_type": "smollm3", "no_rope_layers": [1, 0]}, UnsupportedModelError, "no_rope_layers"),
+        ({"model_type": "smollm3", "layers": 4, "no_rope_layers": [1] * 4}, UnsupportedModelError, "no_rope_layers"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, UnsupportedModelError, "no_rope_layers"),
+        ({"model_type": "smollm3", "no_rope_layer_interval": 2}, UnsupportedModelError, "no_rope_layer_interval"),
+        ({"model_type": "smollm3", "use_sliding_window": True, "sliding_window": 8}, UnsupportedModelError, "sliding"),
+        ({"model_type": "smollm3", "layer_types": ["sliding_attention"] * 2}, UnsupportedModelError, "layer_types"),
         ({"num_hidden_layers": 1}, UnsupportedModelError, "layers.1"),
         ({"num_hidden_layers": 10**9}, ModelFileError, "num_hidden_layers"),
         ({"num_attention_heads": 0}, ModelFileError, "num_attention_heads"),
