@@ -6,6 +6,9 @@
   schema-hidden  `chat` with show_schema=False, on the requests that have a schema
 
 The systems named by --systems are run. With --results, the others are reported from their answers in that file.
+
+With some templates, such as SmolLM3's, llama-server returns calls as plain text. So that its parser alone does not
+decide the comparison, the column llama-reread judges its answers after ingle's parser has read any such text.
 """
 
 import argparse
@@ -26,6 +29,7 @@ from ingle.chat.format import ChatFormat
 
 REQUESTS = tool_requests.REQUESTS + schema_requests.REQUESTS
 SYSTEMS = "ingle", "unconstrained", "llama-server", "schema-hidden"
+COLUMNS = *SYSTEMS, "llama-reread"
 CONTEXT = 4096
 
 
@@ -54,6 +58,10 @@ def answer(text="", calls=(), output=""):
     return {"text": text, "calls": list(calls), "output": output}
 
 
+def answer_of(reply, output):
+    return answer(reply.text, [(call.name, call.arguments) for call in reply.tool_calls], output)
+
+
 def ask_ingle(runner, system, request):
     try:
         if system == "unconstrained":
@@ -65,7 +73,7 @@ def ask_ingle(runner, system, request):
             output = runner.output(reply)
     except ingle.GrammarError as error:
         return answer(output=repr(error))
-    return answer(reply.text, [(call.name, call.arguments) for call in reply.tool_calls], output)
+    return answer_of(reply, output)
 
 
 def ask_peer(http, args, request):
@@ -87,6 +95,12 @@ def ask_peer(http, args, request):
             arguments = json.loads(arguments)
         calls.append((call["function"]["name"], arguments))
     return answer(message["content"] or "", calls, json.dumps(message, ensure_ascii=False))
+
+
+def reread(template, request, given):
+    if given["calls"] or not request.tools:
+        return given
+    return answer_of(template.parse(given["text"], request.tools), given["output"])
 
 
 @contextmanager
@@ -129,7 +143,7 @@ class Results:
 
 
 def print_counts(results, requests):
-    systems = [system for system in SYSTEMS if results.answers[system]]
+    systems = [system for system in COLUMNS if results.answers[system]]
     rows = defaultdict(list)
     for request in requests:
         rows[request.category].append(request)
@@ -154,20 +168,24 @@ def print_losses(results, requests, rival):
 
 
 def accuracy(requests, args):
-    path = ingle.Model(args.model).path
-    setting = f"{path.name}, thinking {'off' if args.no_thinking else 'as by default'}, {args.max_tokens} tokens"
+    cold = ingle.Model(args.model)
+    setting = f"{cold.path.name}, thinking {'off' if args.no_thinking else 'as by default'}, {args.max_tokens} tokens"
     results = Results(args.results, setting)
     for system in args.systems:
         wanted = [request for request in requests if request.schema or system != "schema-hidden"]
         if args.resume:
             wanted = [request for request in wanted if request.key not in results.answers[system]]
         if wanted:
-            with asking(system, path, args) as ask:
+            with asking(system, cold.path, args) as ask:
                 for request in wanted:
                     results.add(system, request, ask(request))
+    peer = results.answers["llama-server"]
+    read = {one.key: reread(cold.template, one, peer[one.key]) for one in requests if one.key in peer}
+    if any(given["calls"] != peer[key]["calls"] for key, given in read.items()):
+        results.answers["llama-reread"] = read
     print(setting)
     print_counts(results, requests)
-    for rival in SYSTEMS[1:]:
+    for rival in COLUMNS[1:]:
         print_losses(results, requests, rival)
 
 
