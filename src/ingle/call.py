@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ingle import prompts
+from ingle.chat.answers import for_answer
 from ingle.chat.format import detached
 from ingle.chat.messages import Messages, read_messages
 from ingle.engine.loop import Engine
@@ -19,7 +20,7 @@ from ingle.lifecycle import Lifecycle
 from ingle.options import Options
 from ingle.reply import Metrics
 from ingle.stream import Stream
-from ingle.transcript import Transcript
+from ingle.transcript import PlainText, Transcript
 
 if TYPE_CHECKING:
     from ingle.engine.constraints import Constraint
@@ -59,6 +60,7 @@ class Call:
             started = time.perf_counter()
             tokens = prompts.token_ids("the prompt", prompt, self._tokenizer)
             spent = Metrics(tokenize_time=time.perf_counter() - started)
+            self._transcript.parse_with(lambda: for_answer(PlainText(), self._options))
             self._begin(tokens, spent, self._chat.constrain_completion(self._options), keep_control=False)
 
         return self._start(prepare, model)

@@ -165,7 +165,8 @@ class Lifecycle:
                 f"{file.path} has {tokenizer.vocab_size} tokens but weights for {self.info.vocab_size}"
             )
         template = self._config.chat_template or metadata.string("tokenizer.chat_template", None)
-        return Language(tokenizer, ChatFormat(tokenizer, template, self._config.dialect))
+        for_tools = None if self._config.chat_template else metadata.string("tokenizer.chat_template.tool_use", None)
+        return Language(tokenizer, ChatFormat(tokenizer, template, self._config.dialect, for_tools))
 
     def _load(self, file: ModelFile) -> None:
         if self._choice is None:

@@ -45,6 +45,7 @@ class Options:
     timeout: float | None = None  # seconds
     lora: Mapping[str, float] = field(default_factory=dict)
     schema: Any = None  # a Pydantic model, a dataclass or a JSON Schema
+    show_schema: bool = True  # in chat, whether the prompt shows the schema
     regex: str | None = None
     grammar: str | None = None
     tools: Sequence[Any] = ()  # OpenAI dicts or typed functions
@@ -181,6 +182,7 @@ _CHECKS: Mapping[str, Callable[[str, Any], Any]] = {
     "timeout": partial(checks.number, low=1e-9, high=1e9),
     "lora": _lora,
     "schema": _schema,
+    "show_schema": checks.flag,
     "regex": checks.text,
     "grammar": checks.text,
     "tools": checks.items,

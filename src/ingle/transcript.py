@@ -3,19 +3,14 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
+from ingle.chat.parser import Parser
 from ingle.engine.locks import ProcessLock
 from ingle.engine.request import Choice, Piece, Request
 from ingle.engine.scheduler import as_error
 from ingle.errors import Error
 from ingle.reply import Event, FinishReason, Logprob, Metrics, Reply, Usage
-
-
-class Parser(Protocol):
-    def push(self, text: str) -> list[Event]: ...
-
-    def finish(self, truncated: bool) -> list[Event]: ...
 
 
 class PlainText:

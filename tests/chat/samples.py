@@ -34,6 +34,50 @@ def calling_template(call, opening="", separator="", closing=""):
 HERMES = calling_template("<tool_call>\n{{ c | tojson }}\n</tool_call>", separator="{{ '\n' }}")
 
 
+def _each_argument(pattern):
+    return f"{{% for k, v in c.arguments.items() %}}{pattern}{{% endfor %}}"
+
+
+def _messages(thought, text, call, start, end):
+    """A template in which a turn is a series of messages."""
+    return (
+        "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>{% endif %}{% for m in messages %}"
+        "{% if m.role != 'assistant' %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% else %}"
+        f"{{% if m.reasoning_content %}}{start}{thought}{{{{ m.reasoning_content }}}}{end}{{% endif %}}"
+        f"{{% if m.content %}}{start}{text}{{{{ m.content }}}}{end}{{% endif %}}"
+        f"{{% for t in m.tool_calls or [] %}}{{% set c = t.function %}}{start}{call}{end}{{% endfor %}}"
+        f"<|im_end|>{{% endif %}}{{% endfor %}}{{% if add_generation_prompt %}}{start}{{% endif %}}"
+    )
+
+
+_VALUE = "{{ v if v is string else v | tojson }}"
+_INVOKE = '<run tool="{{ c.name }}">' + _each_argument('<set key="{{ k }}">' + _VALUE + "</set>") + "</run>"
+_NESTED = (
+    "{% macro xml(v) %}{% if v is mapping %}{% for k, x in v.items() %}<{{ k }}>{{ xml(x) }}</{{ k }}>{% endfor %}"
+    "{% elif v is string %}{{ v }}{% elif v is iterable %}{% for x in v %}<li>{{ xml(x) }}</li>{% endfor %}"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+)
+# Syntaxes that no dialect of the table has.
+INVENTED = {
+    "invoke": calling_template(_INVOKE, "<acts>", "{{ '\\n' }}", "</acts>"),
+    "typed": calling_template(
+        "<|do|>{{ c.name }}#{{ loop.index }}<|with|>"
+        + _each_argument('<|arg|>of "{{ k }}" as "{{ "text" if v is string else "json" }}"<|is|>' + _VALUE + "<|eoa|>")
+        + "<|done|>"
+    ),
+    "cdata": calling_template(
+        _INVOKE.replace(
+            _VALUE, "{% if v is string and '<' in v %}<![CDATA[{{ v }}]]>{% else %}" + _VALUE + "{% endif %}"
+        )
+    ),
+    "nested": _NESTED + calling_template("<act><do>{{ c.name }}</do>{{ xml(c.arguments) }}</act>"),
+    "addressed": _messages(
+        " for=me<|body|>", " for=you<|body|>", " for={{ c.name }}<|body|>" + _INVOKE, "<|new|>bot", "<|eom|>"
+    ),
+    "channels": _messages("<|idea|>", "<|say|>", "{{ c.name }}<|act|>{{ c | tojson }}", "<|bot|>", "<|eom|>"),
+}
+
+
 def tool(name, /, required=(), **properties):
     schemas = {key: {"type": kind} if isinstance(kind, str) else kind for key, kind in properties.items()}
     parameters = {"type": "object", "properties": schemas, "required": list(required)}
@@ -63,11 +107,12 @@ def read(syntax, output, truncated=False):
 
 
 @cache
-def small_tokenizer(special_markers=True, add_bos=False):
+def small_tokenizer(special_markers=True, add_bos=False, markers=()):
     """Bytes, and words that straddle the ends of markers. With `special_markers`, each marker is a control token."""
     words = [">\n", ">x", ">{", '>\n{"', "><", "]x", '":', '": "', '":x', '"}', '",', "name", "tool", "_call", "\n\n"]
     pieces = [bytes([byte]) for byte in range(256)] + [word.encode() for word in words]
     special = ["<|im_end|>", "<|im_start|>", "<s>"]
+    special += [marker for marker in markers if marker not in special]
     if special_markers:
         literals = [literal for dialect in DIALECTS for literal in dialect.literals]
         literals += [marker for reasoning in REASONINGS for marker in (reasoning.open, reasoning.close)]
@@ -89,18 +134,15 @@ def small_tokenizer(special_markers=True, add_bos=False):
     )
 
 
-def allowed(constraint, tokenizer):
-    logits = np.zeros(tokenizer.vocab_size + 5, dtype=np.float32)
-    constraint.apply(logits)
-    return np.isfinite(logits[: tokenizer.vocab_size])
-
-
 def admits(new_constraint, tokenizer, text, and_ends=True):
-    constraint = new_constraint()
+    """Whether a model that wants this text gets it: every token is allowed, and nothing else is forced."""
+    constraint, rest = new_constraint(), text.encode()
     for token in tokenizer.encode(text, special="all") + [tokenizer.eos_id] * and_ends:
-        if not allowed(constraint, tokenizer)[token]:
+        forced = b"".join(map(tokenizer.token_bytes, constraint.forced()))
+        if not constraint.allows(token) or not (rest.startswith(forced) or (forced.startswith(rest) and not and_ends)):
             return False
         constraint.accept(token)
+        rest = rest[len(tokenizer.token_bytes(token)) :]
     return True
 
 
@@ -108,15 +150,30 @@ def wander(constraint, tokenizer, seed, start="", limit=1500):
     """What a model with no knowledge writes after `start`, given a taste for closing things. None if it never ends."""
     rng = np.random.default_rng(seed)
     pieces = [tokenizer.token_bytes(token) for token in range(tokenizer.vocab_size)]
-    weights = np.array([30.0 if piece[:1] in b'"]}),<\n' else 1.0 for piece in pieces])
+    tastes = np.log([30 if piece[:1] in b"\"']}),<" else 1 for piece in pieces], dtype=np.float32)
     tokens = tokenizer.encode(start, special="all")
     for token in tokens:
         constraint.accept(token)
+
+    def draw():
+        logits = tastes + rng.gumbel(size=len(tastes)).astype(np.float32)
+        while not constraint.allows(token := int(logits.argmax())):
+            assert logits[token] > -np.inf, f"no way on from {tokenizer.decode(tokens)!r}"
+            constraint.forbid(logits, token)
+        return token
+
     while len(tokens) < limit:
-        chances = weights * allowed(constraint, tokenizer)
-        for token in constraint.forced() or [int(rng.choice(len(chances), p=chances / chances.sum()))]:
+        for token in constraint.forced() or [draw()]:
             if token in tokenizer.end_ids:
                 return tokenizer.decode(tokens)
             constraint.accept(token)
             tokens.append(token)
     return None
+
+
+def parse(prepared, output):
+    """(text, reasoning, calls)"""
+    parser = prepared.new_parser()
+    events = parser.push(output) + parser.finish(False)
+    text, reasoning = ("".join(event.text for event in events if event.kind == kind) for kind in ("text", "reasoning"))
+    return text, reasoning, [event.tool_call for event in events if event.tool_call]

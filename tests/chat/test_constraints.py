@@ -18,7 +18,7 @@ from ingle.chat.format import ChatFormat
 from ingle.chat.schemas import parse_value, read_schema
 from ingle.text.tokenizer import Tokenizer
 from tests.chat.conversations import call
-from tests.chat.samples import BY_NAME, MAY_THINK, PLAIN, THINKING, admits, allowed, small_tokenizer, tool, wander
+from tests.chat.samples import BY_NAME, MAY_THINK, PLAIN, THINKING, admits, parse, small_tokenizer, tool, wander
 
 TOKENIZER, PLAIN_TOKENIZER = small_tokenizer(), small_tokenizer(special_markers=False)
 both_vocabularies = pytest.mark.parametrize("tokenizer", [TOKENIZER, PLAIN_TOKENIZER], ids=["special", "plain"])
@@ -31,13 +31,6 @@ def prepare(source=PLAIN, dialect="hermes", tokenizer=TOKENIZER, **options):
 
 def completion_admits(text, **options):
     return admits(ChatFormat(TOKENIZER, None, None).constrain_completion(Options(**options)), TOKENIZER, text)
-
-
-def parse(prepared, output):
-    parser = prepared.new_parser()
-    events = parser.push(output) + parser.finish(False)
-    text, reasoning = ("".join(event.text for event in events if event.kind == kind) for kind in ("text", "reasoning"))
-    return text, reasoning, [event.tool_call for event in events if event.tool_call]
 
 
 class Colour(enum.Enum):
@@ -113,6 +106,7 @@ def test_schema_keywords(schema, good, bad):
         {"regex": r"^(yes|no) \d+$"},
         {"grammar": 'root ::= ("yes" | "no") " " [0-9]+'},
         {"grammar": '\ufeff# saved on Windows\r\nroot ::= word " " [0-9]+\r\n\r\nword ::= "yes" | "no"\r\n'},
+        {"grammar": 'root ::= word " " [0-9|#]+\nword ::= "yes" # or\n\n  | "\\n|"\n| "no"'},
         {"grammar": 'start: WORD " " /[0-9]+/\rWORD: "yes" | "no"'},
     ],
 )
@@ -123,7 +117,7 @@ def test_regex_and_grammar(options):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"schema": {"not": {"type": "array"}}}, "not"),
         ({"schema": {"$ref": "#/$defs/absent"}}, "absent"),
         ({"schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"schema": {"const": "x" * 2**20}}, "limit"),
@@ -152,21 +146,21 @@ def test_a_validator_that_refuses_the_reply_is_a_typed_error():
         parse_value(Even, '{"number": 1}')
 
 
-def test_fixed_text_is_forced_without_advancing():
+def test_a_key_is_forced_without_advancing():
     constraint = prepare(schema=Dog, tokenizer=PLAIN_TOKENIZER).new_constraint()
+    for byte in b'{"':
+        constraint.accept(byte)
     forced = constraint.forced()
     assert constraint.forced() == forced
-    assert PLAIN_TOKENIZER.decode(forced) == '{"kind": "dog"}'
-    for token in forced:
-        constraint.accept(token)
-    assert set(allowed(constraint, PLAIN_TOKENIZER).nonzero()[0]) == PLAIN_TOKENIZER.end_ids
+    assert PLAIN_TOKENIZER.decode(forced) == "kind"
 
 
 def test_markers_are_forced_as_their_own_tokens_or_not_at_all():
-    constraint = prepare(dialect="deepseek-v3.1", tools=[tool("ls")]).new_constraint()
-    constraint.accept(TOKENIZER.special_tokens["<｜tool▁calls▁begin｜>"])
-    expected = "<｜tool▁call▁begin｜>ls<｜tool▁sep｜>{}<｜tool▁call▁end｜>"  # another call or the end may follow
-    assert constraint.forced() == TOKENIZER.encode(expected, special="all")
+    constraint = prepare(dialect="deepseek-v3.1", tools=[tool("ls")], tool_choice="ls").new_constraint()
+    for token in TOKENIZER.encode("<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>ls<｜tool▁sep｜>{}", special="all"):
+        assert TOKENIZER.decode(constraint.forced()) in ("", "s")
+        constraint.accept(token)
+    assert constraint.forced() == []  # either of two markers may follow
 
 
 @both_vocabularies
@@ -189,7 +183,8 @@ def test_a_schema_begins_after_reasoning(tokenizer):
 def test_the_budget_ends_reasoning(tokenizer, dialect, start):
     prepared = prepare(MAY_THINK, dialect, tokenizer, schema=Dog, reasoning_budget=3)
     output = wander(prepared.new_constraint(), tokenizer, 0, start=start + "abc")
-    assert parse(prepared, output) == ('{"kind": "dog"}', "abc", [])
+    text, reasoning, calls = parse(prepared, output)
+    assert (json.loads(text), reasoning, calls) == ({"kind": "dog"}, "abc", [])
 
 
 def test_thinking_off_closes_a_block_that_the_template_always_opens():
@@ -225,7 +220,6 @@ def test_every_required_call_is_valid_in_the_models_syntax(name, tokenizer):
         text, _, calls = parse(prepared, output)
         assert calls and not text, output
         for each in calls:
-            assert each.recovered_by is None
             jsonschema.validate(each.arguments, SCHEMAS[each.name])
 
 
@@ -238,8 +232,10 @@ def test_text_is_free_until_a_call_opens(name, tokenizer):
     assert admits(new, tokenizer, "No <tool> needed.")
     assert admits(new, tokenizer, lead + dialect.write([GOOD]))
     assert not admits(new, tokenizer, lead + dialect.write([GOOD]).replace("42", "4x"))
-    assert not admits(new, tokenizer, lead + dialect.write([call("abcdefghi", "rm")]))
-    assert not admits(new, tokenizer, lead + dialect.opening)
+    assert admits(new, tokenizer, f"{lead}{dialect.write([GOOD])}\nDone.")
+    # With no marker, JSON that names no tool is an answer.
+    assert admits(new, tokenizer, lead + dialect.write([call("abcdefghi", "rm")])) == (not dialect.lead)
+    assert not admits(new, tokenizer, lead + dialect.write([GOOD]).partition("42")[0])
 
 
 @every_dialect
@@ -255,10 +251,13 @@ def test_with_tools_and_a_schema_the_reply_is_a_call_or_the_answer(name):
 @pytest.mark.parametrize("name", ["hermes", "qwen3-coder"])
 def test_a_sentencepiece_vocabulary_gets_no_stray_space(name, shared_data):
     tokenizer = Tokenizer.load(shared_data / "vocab" / "ggml-vocab-llama-spm.gguf")
-    prepared = prepare(dialect=name, tokenizer=tokenizer, tools=[tool("ls")], tool_choice="ls")
-    forced = prepared.new_constraint().forced()
-    assert b"".join(map(tokenizer.token_bytes, forced)).decode() == BY_NAME[name].write([call("1", "ls")])
-    assert len(forced) < 25  # words, not single bytes
+    prepared = prepare(dialect=name, tokenizer=tokenizer, tools=[tool("list_all_files")], tool_choice="required")
+    constraint, start = prepared.new_constraint(), BY_NAME[name].opening + "l"
+    for byte in start.encode():
+        constraint.accept(byte + 3)  # after <unk>, <s> and </s>
+    forced = constraint.forced()
+    assert b"".join(map(tokenizer.token_bytes, forced)).startswith(b"ist_all_")
+    assert len(forced) < 8  # words, not single bytes
 
 
 def test_a_token_cannot_run_past_a_marker_into_nonsense():

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from ingle import Options, TemplateError
+from ingle import ChatTemplate, Options, TemplateError
 from ingle.chat.format import ChatFormat
 from tests.chat.conversations import call, say
 from tests.chat.samples import HERMES, PLAIN, small_tokenizer, tool
@@ -70,6 +70,21 @@ def test_a_missing_or_broken_template_stops_only_chat(source, cause):
     assert chat.constrain_completion(Options(regex="a"))()
     with pytest.raises(TemplateError, match=cause):
         chat.prepare("hi", Options())
+
+
+def test_a_template_for_tools_is_used_only_when_they_are_offered():
+    chat = ChatFormat(small_tokenizer(), "plain", None, tool_source=HERMES)
+    plain, offered = (chat.prepare("hi", Options(tools=tools)).token_ids for tools in ([], [tool("f")]))
+    assert small_tokenizer().decode(plain) == "plain"
+    assert small_tokenizer().decode(offered) == ChatTemplate(HERMES).render("hi", [tool("f")])
+
+
+def test_a_schema_is_shown_as_text_unless_it_says_nothing():
+    schema = {"properties": {"a": {"description": MARKERS}}}
+    shown, plain = prompt_ids(PLAIN, "hi", schema=schema), prompt_ids(PLAIN, "hi")
+    assert MARKERS in small_tokenizer().decode(shown) and specials_in(shown) == specials_in(plain)
+    assert prompt_ids(PLAIN, "hi", schema=schema, show_schema=False) == plain
+    assert prompt_ids(PLAIN, "hi", schema={"type": "object"}) == plain
 
 
 def test_a_plain_chat_loads_no_grammar_or_schema_library():

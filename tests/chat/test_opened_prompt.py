@@ -4,8 +4,7 @@ import pytest
 
 from ingle import Options
 from ingle.chat.format import ChatFormat
-from tests.chat.samples import admits, small_tokenizer, tool, wander
-from tests.chat.test_constraints import parse
+from tests.chat.samples import admits, parse, small_tokenizer, tool, wander
 
 ADDRESSED = (
     "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"

@@ -151,7 +151,7 @@ def test_tagged_values_take_their_declared_types(name, tool_name, written, expec
 
 
 def test_a_call_in_open_reasoning_counts_only_if_it_ends_the_turn():
-    opened = syntax("qwen3-coder", prompt_reasoning="open")
+    opened = syntax("qwen3-coder", prompt_end="open")
     block = BY_NAME["qwen3-coder"].write([call("id", "ls", dir="src")])
     assert read(opened, f"I should look.\n\n{block}") == ("", "I should look.", [(*LS, None)])
     assert read(opened, f"Maybe {block} or not.\n</think>\n\nNo.") == ("No.", f"Maybe {block} or not.", [])
@@ -216,7 +216,7 @@ def _fragments(dialect):
 def test_any_output_parses_alike_however_it_is_split(sample, truncated, data):
     dialect, pieces = sample
     state = data.draw(st.sampled_from(["none", "open", "closed"]))
-    reply = syntax(dialect.name, prompt_reasoning=state, verbatim=data.draw(st.booleans()))
+    reply = syntax(dialect.name, prompt_end=state, verbatim=data.draw(st.booleans()))
     output = "".join(pieces)
     text, reasoning, calls = whole = fold(reply, [output], truncated)
     assert fold(reply, pieces, truncated) == whole == fold(reply, output, truncated)

@@ -120,7 +120,7 @@ def test_a_rendered_turn_parses_back(name, template):
     body = "é🌵 \"q\" 's' \\n\n  indented }]\n</tool_call> <tool_call> </parameter> [TOOL_CALLS] <|message|> ```"
     values = {"body": body, "zip": "00420", "count": 7, "on": False, "deep": {"k": [1.5, None, {"s": "ü\n"}]}}
     calls = [call("abc123XYZ", "edit", **values), call("def456UVW", "ping")]
-    calls = calls[: 1 if template.traits.dialect.separator is None else 2]
+    calls = calls[: 1 if template.traits.arguments and not template.traits.parallel else 2]
     question, turn = say("user", "Question"), say("assistant", "", tool_calls=calls, reasoning_content="Why\nnot é")
 
     prompt = template.render([question], tools, enable_thinking=True)

@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import Field
 
-from ingle import ChatTemplate, InvalidRequestError
+from ingle import ChatTemplate, InvalidRequestError, TemplateError
 from tests.chat.conversations import QUESTION, WEATHER, call, say
-from tests.chat.samples import HERMES, PLAIN, THINKING, calling_template, tool
+from tests.chat.samples import HERMES, INVENTED, PLAIN, THINKING, calling_template, tool
 
 ALTERNATING = (
     "{% for m in messages %}{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('order') }}"
@@ -120,6 +120,48 @@ def test_the_dialect_comes_from_what_the_template_writes(source, dialect):
     reply = template.parse(whole.rpartition("assistant\n")[2].removesuffix("<|im_end|>\n"), [WEATHER])
     assert (template.dialect, reply.text) == (dialect, "Well.")
     assert [each.arguments for each in reply.tool_calls] == [{"city": "Bern", "days": 2}, {"city": "Oslo"}]
+
+
+def test_calls_that_cannot_be_read_back_are_an_error_only_when_tools_are_offered():
+    source = calling_template("<act>{{ c.name }}{% for v in c.arguments.values() %} {{ v }}{% endfor %}</act>")
+    with pytest.raises(TemplateError, match=r"cannot be read: '<act>probe0 Value0 Other0</act>'.*dialect="):
+        ChatTemplate(source).render("hi", [WEATHER])
+    assert "hi" in ChatTemplate(source).render("hi")
+    assert "get_weather" in ChatTemplate(source, dialect="hermes").render("hi", [WEATHER])
+
+
+def test_entities_in_a_value_are_read_if_the_template_writes_them():
+    template = ChatTemplate(calling_template("<act>" + TAGGED.replace("{{ v }}", "{{ v | e }}") + "</act>"))
+    turn = say("assistant", "", tool_calls=[call("1", city="a <b> & 'c'")])
+    output = template.render([QUESTION, turn], [WEATHER], False).rpartition("assistant\n")[2]
+    assert "&lt;b" in output
+    assert template.parse(output, [WEATHER]).tool_calls[0].arguments == {"city": "a <b> & 'c'"}
+
+
+def test_a_template_that_demands_reasoning_gets_an_empty_one():
+    demand = "{{ raise_exception('no') if m.role == 'assistant' and m.reasoning_content is not defined }}"
+    template = ChatTemplate(HERMES.replace("{{ m.content }}", demand + "{{ m.content }}"))
+    assert "Yes" in template.render([QUESTION, say("assistant", "Yes"), QUESTION]) and template.traits.arguments
+
+
+def test_the_fields_of_a_text_part_reach_a_template_that_reads_them():
+    template = ChatTemplate("{% for m in messages %}{{ m.content[0].to }}:{{ m.content[0].text }}{% endfor %}")
+    part = {"type": "text", "text": "Hallo", "to": "fr", "unread": 1}
+    assert template.render([say("user", [part])]) == "fr:Hallo"
+    assert ChatTemplate(PLAIN).render([say("user", [part])]) == ChatTemplate(PLAIN).render("Hallo")
+    with pytest.raises(InvalidRequestError, match="differ"):
+        template.render([say("user", [part, part | {"to": "it"}])])
+
+
+def test_a_macro_sees_the_variable_of_the_loop_that_calls_it():
+    source = "{% macro show() %}[{{ m.content }}]{% endmacro %}{% for m in messages %}{{ show() }}{% endfor %}"
+    assert ChatTemplate(source).render([say("user", "a"), say("assistant", "b")]) == "[a][b]"
+
+
+def test_a_turn_that_was_kept_with_its_headers_is_split():
+    template, raw = ChatTemplate(INVENTED["channels"]), "<|idea|>Why<|eom|><|bot|><|say|>Yes<|eom|>"
+    expected = template.render([QUESTION, say("assistant", "Yes", reasoning_content="Why")])
+    assert template.render([QUESTION, say("assistant", raw)]) == expected
 
 
 def test_unseen_reasoning_markers_are_learned():

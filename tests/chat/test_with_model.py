@@ -2,6 +2,8 @@
 
 import json
 import runpy
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -12,7 +14,7 @@ from openai.types.chat import ChatCompletion
 from pydantic import BaseModel, Field
 
 import ingle
-from tests.chat.samples import THINKING
+from tests.chat.samples import HERMES, PLAIN, THINKING
 
 
 class City(BaseModel):
@@ -67,6 +69,12 @@ def test_other_dialects_over_a_real_vocabulary(smollm_path, dialect):
         jsonschema.validate(choice.tool_calls[0].arguments, tool["parameters"])
 
 
+def test_a_reply_that_was_valid_anyway_is_the_same_for_the_same_seed(model):
+    free = model.chat("Name a river.", **HOT | {"max_tokens": 20})
+    held = model.chat("Name a river.", regex="(?s:.*)", **HOT | {"max_tokens": 20})
+    assert [choice.token_ids for choice in held.choices] == [choice.token_ids for choice in free.choices]
+
+
 def test_a_regex_constrains_a_completion(model):
     assert model.complete("The capital of France is", regex=" (London|Paris)", temperature=0).text == " Paris"
 
@@ -86,3 +94,15 @@ def test_the_example_runs_a_tool_loop(smollm_path, capsys, monkeypatch):
     first, *_, last = capsys.readouterr().out.splitlines()
     assert first.endswith("-> It is 7 degrees Celsius in Oslo.")
     assert last == "Answer(city='Oslo', degrees_celsius=7)"
+
+
+def test_a_files_template_for_tools_is_used_unless_the_caller_gives_one(smollm_path, tmp_path):
+    path = tmp_path / "two-templates.gguf"
+    templates = json.dumps([{"name": "default", "template": PLAIN}, {"name": "tool_use", "template": HERMES}])
+    script = [sys.executable, "-m", "gguf.scripts.gguf_new_metadata", smollm_path, path, "--chat-template", templates]
+    subprocess.run([*script, "--force"], check=True, capture_output=True)
+    for config, with_tools in (({}, HERMES), ({"chat_template": PLAIN}, PLAIN)):
+        with ingle.load(path, threads=1, **config) as model:
+            for tools, source in (([], PLAIN), ([TOOL], with_tools)):
+                expected = model.tokenizer.encode(ingle.ChatTemplate(source).render("hi", tools), special="all")
+                assert model.chat("hi", tools=tools, max_tokens=1).usage.prompt_tokens == len(expected)

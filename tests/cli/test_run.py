@@ -28,6 +28,16 @@ def test_only_the_answer_goes_to_stdout(run):
     assert err.startswith("Hm.\nprompt: 41 tokens")
 
 
+@pytest.mark.parametrize("more", [[], ["--json"]])
+def test_a_constrained_answer_that_is_cut_off_fails(run, tmp_path, more):
+    (schema := tmp_path / "schema.json").write_text('{"type": "array"}')
+    assert run("[1, 2, 3]", "--schema", schema, *more)[0] == 0
+    for flags in (["--schema", schema], ["--regex", ".*"]):
+        status, _, err = run("[1, 2, 3]", *flags, "--max-tokens", "4", *more)
+        assert (status, "incomplete" in err, "--max-tokens" in err) == (1, True, True)
+    assert run("[1, 2, 3]", "--max-tokens", "4", *more)[0] == 0
+
+
 def test_piped_input_is_appended(run):
     assert run("Sum up:", stdin=b"a\r\nb \r\n\r\n")[1] == "Sum up:\n\na\nb\n"
     assert run(stdin=b"alone")[1] == "alone\n"

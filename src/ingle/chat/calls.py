@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from ingle.chat.cursor import Cursor, Markers, Reading
+from ingle.chat.cursor import Cursor, Markers, MismatchError, Reading
 from ingle.chat.data import MAX_NESTING, Json
 from ingle.chat.dialects import PYTHON_TAG, Dialect, atoms, split
-from ingle.chat.literals import GEMMA, read_json, read_loose
-from ingle.chat.schemas import branches, has_type, listed_values, properties_of, resolve
+from ingle.chat.literals import AFTER_STRING, GEMMA, LOOSE_JSON, Notation, read_json, read_loose
+from ingle.chat.schemas import with_integers
+from ingle.chat.tags import TagReader
 from ingle.chat.tools import Tool
 from ingle.reply import ToolCall
 
@@ -22,27 +23,23 @@ _MAX_HEADER_WORDS = 12
 _STRAY_WORD = re.compile(r"[^\s<{]*")
 _RECIPIENT = re.compile(r"[\w.-]*")
 _ID = re.compile(r"[\w-]*")
-_KEY = re.compile(r'[^<>"\n]*')
+_NAME = re.compile(r"[\w.:/-]*")
 _STRUCTURE = Markers(*"{}[]()\"'<`", GEMMA.quote)
 _STRING_ENDS = {'"': Markers('"', "\\"), "'": Markers("'", "\\"), GEMMA.quote: Markers(GEMMA.quote)}
-_NAME_KEYS = ("name", "tool_name", "tool", "function")
-_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
-_CALL_KEYS = (*_NAME_KEYS, *_ARGUMENT_KEYS, "type", "id")
+NAME_KEYS = ("name", "tool_name", "tool", "function")
+ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_CALL_KEYS = (*NAME_KEYS, *ARGUMENT_KEYS, "type", "id")
 _FIRST_KEYS = tuple(f"{quote}{key}{quote}" for key in _CALL_KEYS for quote in "\"'")
 _HEADER_WORDS = ("<|channel|>", "<|constrain|>", "assistant", "analysis", "commentary", "final", "json", "code", "to=")
 _SOUND_HEADER = re.compile(
-    r"(<\|start\|>assistant)?( to=functions\.N<\|channel\|>commentary|<\|channel\|>commentary to=functions\.N)"
-    r"( json| ?<\|constrain\|>json)?<\|message\|>"
+    r"(?:^to=functions\.N<\|channel\|>commentary|(<\|start\|>assistant)?"
+    r"( to=functions\.N<\|channel\|>commentary|<\|channel\|>commentary to=functions\.N))"
+    r"( json| ?<\|constrain\|> ?json)?<\|message\|>"
 )
-
-
-class MismatchError(Exception):
-    """The text at the cursor is not what was being read."""
 
 
 class CallReader:
     def __init__(self, cursor: Cursor, dialect: Dialect, tools: Mapping[str, Tool]) -> None:
-        self.truncated = False  # set before the cursor closes
         self._cursor = cursor
         self._dialect = dialect
         self._tools = tools
@@ -54,13 +51,20 @@ class CallReader:
         """The call that begins at one of the dialect's triggers or, with no trigger, that the prompt has opened."""
         if not trigger:
             return self._call([])
-        skipped = self._dialect.lead.index(trigger)
-        self._repair = "missing_opener" if skipped else None
-        return self._call(self._dialect.lead[skipped:])
+        self._repair = None if trigger == self._dialect.triggers[0] else "missing_opener"
+        return self._call([trigger, *self._dialect.lead_after(trigger)])
+
+    def addressed(self) -> Reading[ToolCall]:
+        """A call after the header of its own message. The name in the call is the one that counts."""
+        self._repair = None
+        yield from self._expect(atoms(self._dialect.header.removesuffix("«name»")))
+        yield from self._cursor.skip_space()
+        yield from self._cursor.span(_NAME)
+        return (yield from self._call(self._dialect.lead))
 
     def following(self) -> Reading[ToolCall]:
         self._repair = None
-        return self._call(atoms((self._dialect.separator or "") + self._pattern[0]))
+        return self._call(self._dialect.next_lead)
 
     def close(self) -> Reading[None]:
         return self._expect(atoms(self._dialect.close), or_end=True)
@@ -147,12 +151,14 @@ class CallReader:
             elif hole != "arguments":
                 yield from self._cursor.take(self._dialect.id_marker)
                 yield from self._cursor.span(_ID)  # a model's own ids repeat from turn to turn, so they are replaced
-            elif self._dialect.codec == "tagged":
-                arguments = yield from self._tagged(self._tools[str(name)].parameters)
-            elif self._dialect.codec == "json":
+            elif self._dialect.tags:
+                tags = TagReader(self._cursor, self._dialect, self._tools[str(name)].parameters)
+                arguments = yield from tags.read()
+                self._repair = self._repair or tags.repair
+            elif (notation := self._dialect.notation) is LOOSE_JSON:
                 arguments = yield from self._json()
             else:
-                arguments = _loose(f"{{{(yield from self._bracketed())[1:-1]}}}")
+                arguments = _loose(f"{{{(yield from self._bracketed(notation))[1:-1]}}}", notation)
             yield from (self._expect(atoms(literal)) if arguments is None else self._end_call(atoms(literal)))
         return self._make(name, arguments)
 
@@ -166,10 +172,10 @@ class CallReader:
 
     def _end_call(self, closers: Sequence[str]) -> Reading[None]:
         """Brackets show that arguments are whole. After tags, only a closer or the model's own stop shows it."""
-        if self._dialect.codec == "tagged" and closers:
+        if self._dialect.tags and closers:
             yield from self._cursor.skip_space()
             if not (yield from self._cursor.peek(closers[:1])) and (
-                not (yield from self._cursor.at_end()) or self.truncated
+                not (yield from self._cursor.at_end()) or self._cursor.truncated
             ):
                 raise MismatchError
         for closer in closers:
@@ -185,7 +191,7 @@ class CallReader:
             raise MismatchError
         return name
 
-    def _bracketed(self) -> Reading[str]:
+    def _bracketed(self, notation: Notation = LOOSE_JSON) -> Reading[str]:
         """The text from a bracket to its partner, with strings passed over."""
         cursor = self._cursor
         yield from cursor.skip_space()
@@ -195,10 +201,7 @@ class CallReader:
         while mark := (yield from cursor.seek(_STRUCTURE)):
             cursor.place += len(mark)
             if mark in _STRING_ENDS:
-                while (end := (yield from cursor.seek(_STRING_ENDS[mark]))) == "\\":
-                    cursor.place += 1
-                    yield from cursor.take("\\", mark)
-                cursor.place += len(end or "")
+                yield from self._skip_string(mark, notation.inner_quotes and mark != GEMMA.quote)
                 continue
             depth += 1 if mark in "{[(" else -1
             if mark in "<`" or depth > MAX_NESTING:
@@ -207,6 +210,18 @@ class CallReader:
                 return cursor.since(start)
         raise MismatchError
 
+    def _skip_string(self, quote: str, inner_quotes: bool) -> Reading[None]:
+        cursor = self._cursor
+        while end := (yield from cursor.seek(_STRING_ENDS[quote])):
+            cursor.place += len(end)
+            if end != quote:
+                yield from cursor.take("\\", quote)
+                continue
+            if inner_quotes:
+                yield from cursor.skip_space()
+            if not inner_quotes or (yield from cursor.peek(AFTER_STRING)):
+                return
+
     def _json(self) -> Reading[Any]:
         text = yield from self._bracketed()
         with suppress(ValueError):
@@ -214,95 +229,28 @@ class CallReader:
         self._repair = self._repair or "loose_json"
         return _loose(text)
 
-    def _tagged(self, schema: Json) -> Reading[Json]:
-        cursor = self._cursor
-        *before, _, after = split(self._dialect.argument)
-        opener, closer = atoms(before[0])[0], atoms(after)[0]
-        closers = Markers(closer)
-        arguments: Json = {}
-        while True:
-            yield from cursor.skip_space()
-            if not (yield from cursor.peek([opener])):
-                return arguments
-            holes = {}
-            for place, piece in enumerate(before):
-                if place % 2:
-                    holes[piece] = (yield from cursor.span(_KEY)).strip()
-                else:
-                    yield from self._expect(atoms(piece))
-            start = cursor.place
-            while True:  # a closer ends the value only if what follows fits, so a value may contain one
-                if not (yield from cursor.seek(closers)):
-                    raise MismatchError
-                end = cursor.place
-                cursor.place += len(closer)
-                if (yield from self._argument_ends(opener)):
-                    break
-            text = cursor.since(start)[: end - start]
-            text = text.removeprefix("\n" * before[-1].endswith("\n")).removesuffix("\n" * after.startswith("\n"))
-            arguments[holes["key"]] = _typed(text, holes["key"], holes.get("is_string"), schema)
-
-    def _argument_ends(self, opener: str) -> Reading[bool]:
-        cursor = self._cursor
-        yield from cursor.skip_space()
-        if (yield from cursor.peek([opener])):
-            return True
-        start, repair = cursor.place, self._repair
-        try:
-            yield from self._expect(atoms(self._pattern[-1]), or_end=True)
-        except MismatchError:
-            return False
-        finally:
-            cursor.place, self._repair = start, repair
-        return True
-
     def _unpack(self, value: object, default: Json | None) -> tuple[object, object]:
         if isinstance(value, dict) and isinstance(value.get("function"), dict):
             value = value["function"]
         if not isinstance(value, dict):
             raise MismatchError
         name_key, arguments_key = self._dialect.keys
-        name = next((value[key] for key in (name_key, *_NAME_KEYS) if key in value), None)
+        name = next((value[key] for key in (name_key, *NAME_KEYS) if key in value), None)
         if not value.keys() <= set(_CALL_KEYS):
             default = None  # the other keys may be the arguments, which must not be lost
-        return name, next((value[key] for key in (arguments_key, *_ARGUMENT_KEYS) if key in value), default)
+        return name, next((value[key] for key in (arguments_key, *ARGUMENT_KEYS) if key in value), default)
 
     def _make(self, name: object, arguments: object) -> ToolCall:
         if isinstance(arguments, str):
             arguments = _loose(arguments or "{}")
         if not isinstance(name, str) or name not in self._tools or not isinstance(arguments, dict):
             raise MismatchError
+        arguments = with_integers(arguments, self._tools[name].parameters)
         return ToolCall(f"call_{os.urandom(12).hex()}", name, arguments, self._repair)
 
 
-def _loose(text: str) -> Any:
+def _loose(text: str, notation: Notation = LOOSE_JSON) -> Any:
     try:
-        return read_loose(text)
+        return read_loose(text, notation)
     except ValueError as error:
         raise MismatchError from error
-
-
-def _typed(text: str, key: str, is_string: str | None, schema: Json) -> Any:
-    """A tagged value as the type that the tool declares. One that does not convert stays a string."""
-    if is_string == "true":
-        return text
-    declared = resolve(schema, schema)
-    node = properties_of(declared).get(key, declared.get("additionalProperties"))
-    options = list(branches(node, schema))
-    if is_string is None and all(option.get("type") == "string" for option in options):
-        return text
-    try:
-        value = read_loose(text)
-    except ValueError:
-        return text
-    if is_string == "false":
-        return value
-    if isinstance(value, str) or any(text in (listed_values(option) or ()) for option in options):
-        return text
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        kinds = [option.get("type") for option in options]
-        if "string" in kinds and any(option.keys() & {"minimum", "maximum", "enum"} for option in options):
-            return text  # valid as a string, and perhaps not as a number
-        if "integer" in kinds and "number" not in kinds and value == int(value):
-            return int(value)
-    return value if any(has_type(value, option.get("type")) for option in options) else text

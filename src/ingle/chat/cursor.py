@@ -6,12 +6,16 @@ for a whole string, and where the text was split cannot change what it finds.
 
 import io
 import re
-from collections.abc import Callable, Collection, Generator
+from collections.abc import Callable, Collection, Generator, Sequence
 
 type Reading[T] = Generator[None, None, T]
 
 _WINDOW = 256
 _SPACE = re.compile(r"\s*")
+
+
+class MismatchError(Exception):
+    """The text at the cursor is not what was being read."""
 
 
 class Markers:
@@ -26,6 +30,7 @@ class Cursor:
     def __init__(self) -> None:
         self.place = 0
         self.closed = False
+        self.truncated = False  # whether something other than the model ended the text; set before it is closed
         self._text = io.StringIO(newline="")  # appends and slices in time that does not grow with the text
         self._length = 0
 
@@ -59,6 +64,22 @@ class Cursor:
         """Moves past the first of the strings that comes next."""
         found = yield from self.peek(longest_first)
         self.place += len(found or "")
+        return found
+
+    def take_atoms(self, atoms: Sequence[str], or_end: bool = False) -> Reading[bool]:
+        """Moves past all of the atoms, with any white space before each, or stays. `or_end`: the text may end first."""
+        start = self.place
+        for atom in atoms:
+            yield from self.skip_space()
+            if not ((yield from self.take(atom)) or (or_end and self.take_unfinished(atom))):
+                self.place = start
+                return False
+        return True
+
+    def peek_atoms(self, atoms: Sequence[str], or_end: bool = False) -> Reading[bool]:
+        start = self.place
+        found = yield from self.take_atoms(atoms, or_end)
+        self.place = start
         return found
 
     def take_unfinished(self, expected: str) -> bool:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
+from ingle.chat.answers import answer_grammar, for_answer, with_schema_shown
 from ingle.chat.data import plain_copy
-from ingle.chat.lark import Lark, answer_grammar
+from ingle.chat.lark import Lark
 from ingle.chat.messages import Messages, read_messages
-from ingle.chat.parser import ReplyParser, ReplySyntax
+from ingle.chat.parser import Parser, ReplyParser, ReplySyntax
 from ingle.chat.shield import Shield
 from ingle.chat.stages import markers_of, plan_reply
 from ingle.chat.tools import read_choice, read_tools
@@ -27,7 +28,7 @@ class PreparedChat:
     """Each choice takes its own parser and constraint."""
 
     token_ids: list[int]
-    new_parser: Callable[[], ReplyParser]
+    new_parser: Callable[[], Parser]
     new_constraint: Callable[[], Constraint | None]
     template_time: float
     tokenize_time: float
@@ -36,46 +37,70 @@ class PreparedChat:
 class ChatFormat:
     """Cheap to build, and thread-safe. A missing or broken template is an error only when it is used."""
 
-    def __init__(self, tokenizer: Tokenizer, template_source: str | None, dialect: str | None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, template_source: str | None, dialect: str | None, tool_source: str | None = None
+    ) -> None:
+        """`tool_source` is a second template, which some files have for conversations in which tools are offered."""
         self._tokenizer = tokenizer
-        self._source = template_source
+        self._source, self._tool_source = template_source, tool_source
         self._dialect = dialect
         self._vocabulary = lru_cache(maxsize=4)(partial(Vocabulary, tokenizer))
         self._plan_reply = lru_cache(maxsize=16)(plan_reply)  # an agent offers the same tools turn after turn
 
     @cached_property
     def template(self) -> ChatTemplate:
+        return self._load(self._source or self._tool_source)
+
+    @cached_property
+    def _tool_template(self) -> ChatTemplate:
+        return self._load(self._tool_source) if self._tool_source else self.template
+
+    def _load(self, source: str | None) -> ChatTemplate:
         from ingle.chat.template import ChatTemplate  # `complete` has no use for Jinja
 
-        if not self._source:
+        if not source:
             raise TemplateError(
                 "this model file has no chat template: load it with chat_template= (Jinja source, or 'chatml'), "
                 "or use complete() with a prompt of your own"
             )
         tokenizer = self._tokenizer
         bos, eos = (self._text_of(token) for token in (tokenizer.bos_id, tokenizer.eos_id))
-        return ChatTemplate(self._source, bos, eos, dialect=self._dialect, special_tokens=tokenizer.special_tokens)
+        return ChatTemplate(source, bos, eos, dialect=self._dialect, special_tokens=tokenizer.special_tokens)
 
     def prepare(self, messages: Messages, options: Options) -> PreparedChat:
         started = time.perf_counter()
         tools = read_tools(options.tools)
         offer = read_choice(tools, options.tool_choice, options.parallel_tool_calls)
-        prompt = self.template.prompt(read_messages(messages), tools, _arguments(options), self._shield.protect)
+        template, arguments = self._tool_template if tools else self.template, _arguments(options)
+        history = read_messages(messages)
+        history = history if offer.required else with_schema_shown(history, options)
+        prompt = template.prompt(history, tools, arguments, self._shield.protect)
         verbatim = any(option is not None for option in (options.schema, options.regex, options.grammar))
-        syntax = self.template.syntax_after(prompt, offer, verbatim, bool(options.thinking))
-        if options.thinking is False and syntax.reasoning and syntax.prompt_reasoning == "open":
+        syntax = template.syntax_after(prompt, offer, verbatim, bool(options.thinking), arguments)
+        if options.thinking is False and syntax.reasoning and syntax.prompt_end == "open":
             prompt += syntax.reasoning.pad + syntax.reasoning.close  # the template has no switch
-            syntax = replace(syntax, prompt_reasoning="closed")
+            syntax = replace(syntax, prompt_end="closed")
+        budget = options.reasoning_budget
+        if options.thinking is False and template.traits.reasoning:
+            budget = 0 if syntax.prompt_end == "none" else None
         rendered = time.perf_counter()
         token_ids = self._tokenizer.encode_parts(self._shield.parts(prompt))
         bos = self._tokenizer.bos_id
         if self._tokenizer.add_bos and bos is not None and token_ids[:1] != [bos]:
             token_ids.insert(0, bos)
-        planned = cache(partial(self._constrain_reply, syntax, options))  # counting tokens compiles no grammar
+
+        @cache  # and not before it is needed, so that counting tokens compiles no grammar
+        def planned_constraint() -> Callable[[], Constraint | None]:
+            return self._constrain_reply(syntax, options, budget)
+
+        def new_constraint() -> Constraint | None:
+            make = planned_constraint()
+            return make()
+
         return PreparedChat(
             token_ids,
-            new_parser=partial(ReplyParser, syntax),
-            new_constraint=lambda: planned()(),
+            new_parser=lambda: for_answer(ReplyParser(syntax), options),
+            new_constraint=new_constraint,
             template_time=rendered - started,
             tokenize_time=time.perf_counter() - rendered,
         )
@@ -83,13 +108,13 @@ class ChatFormat:
     def constrain_completion(self, options: Options) -> Callable[[], Constraint | None]:
         if (answer := answer_grammar(options)) is None:
             return lambda: None
-        vocabulary = self._vocabulary(frozenset())
-        return partial(StagedConstraint, vocabulary, Stage(vocabulary.compile(Lark().grammar("@answer", answer))))
+        vocabulary = self._vocabulary(None)
+        grammar = vocabulary.compile(Lark().grammar("@answer", answer.lark))
+        return partial(StagedConstraint, vocabulary, Stage(grammar, space_is_layout=answer.is_json))
 
-    def _constrain_reply(self, syntax: ReplySyntax, options: Options) -> Callable[[], Constraint | None]:
-        budget = options.reasoning_budget
-        if options.thinking is False and self.template.traits.reasoning:
-            budget = 0 if syntax.prompt_reasoning == "none" else None
+    def _constrain_reply(
+        self, syntax: ReplySyntax, options: Options, budget: int | None
+    ) -> Callable[[], Constraint | None]:
         if budget is None and not syntax.verbatim and not options.tools:
             return lambda: None
         spelled = "\0".join(markers_of(syntax))

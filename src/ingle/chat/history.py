@@ -11,7 +11,10 @@ from itertools import groupby
 from ingle.chat.data import Json, dumps
 from ingle.chat.dialects import Dialect
 from ingle.chat.messages import end_of_results
-from ingle.chat.traits import Traits, with_string_arguments
+from ingle.chat.parser import ReplySyntax, parse_whole
+from ingle.chat.tools import Offer
+from ingle.chat.traits import Traits, with_reasoning, with_string_arguments
+from ingle.errors import InvalidRequestError
 
 _EXAMPLE_CALL = {"id": "a1b2c3d4e", "function": {"name": "tool_name", "arguments": {"argument_name": "value"}}}
 
@@ -28,6 +31,8 @@ def adapt(history: list[Json], traits: Traits, strict: bool, asks: bool) -> list
     if strict:
         history = _alternating(history)
     for message in history:
+        if message["role"] == "assistant":
+            _split_channels(message, traits)
         if reasoning := message.get("reasoning_content"):
             if traits.reasoning_as_part:
                 text = {"type": "text", "text": message["content"]}
@@ -35,8 +40,37 @@ def adapt(history: list[Json], traits: Traits, strict: bool, asks: bool) -> list
             elif strict and "tool_calls" in message:
                 message["thinking"], message["content"] = _joined(reasoning, message["content"]), ""
             else:
-                message["thinking"] = reasoning
+                message["thinking"] = message["reasoning"] = reasoning
+        if "part_fields" in message:
+            _restore_part(message, traits)
+    if any(message["role"] == "assistant" for message in history) and traits.needs_reasoning:
+        return [with_reasoning(message) for message in history]
     return history
+
+
+def _split_channels(message: Json, traits: Traits) -> None:
+    """Reads a turn that a client kept as the model wrote it, with the headers of its messages."""
+    thought, content = message.get("reasoning_content", ""), message["content"]
+    if "<" not in thought + content or not (markers := traits.reasoning) or not markers.answer:
+        return
+    syntax = ReplySyntax(traits.dialect, Offer({}), markers)
+    if markers.open in thought or markers.answer in thought:
+        reply = parse_whole(syntax, thought)
+        thought = _joined(reply.reasoning, reply.text)
+    if markers.open in content or markers.answer in content:
+        reply = parse_whole(syntax, content)
+        thought, message["content"] = _joined(thought, reply.reasoning), reply.text
+    if thought:
+        message["reasoning_content"] = thought
+
+
+def _restore_part(message: Json, traits: Traits) -> None:
+    """Gives the text as a part again, if the template reads fields that its parts had."""
+    first, *others = ({key: part[key] for key in part if traits.reads(key)} for part in message.pop("part_fields"))
+    if any(other != first for other in others):
+        raise InvalidRequestError("the text parts of one message differ in fields that the chat template reads")
+    if first and isinstance(message["content"], str):
+        message["content"] = [{"type": "text", "text": message["content"]} | first]
 
 
 def with_tool_prompt(history: list[Json], tools: list[Json], dialect: Dialect) -> list[Json]:

@@ -3,7 +3,8 @@
 import json
 import re
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from ingle.chat.data import Json, dumps, plain_copy
@@ -11,31 +12,58 @@ from ingle.chat.data import Json, dumps, plain_copy
 
 @dataclass(frozen=True)
 class Notation:
-    true: str
-    false: str
-    null: str
-    comma: str
-    colon: str
+    """How values are written. The reader takes more than this, and a grammar all that the reader takes."""
+
+    true: str = "true"
+    false: str = "false"
+    null: str = "null"
+    comma: str = ", "
+    colon: str = ": "
     quote: str = ""  # goes around strings, with no escapes, and keys are then bare and sorted; empty for JSON's strings
+    loose: bool = True  # whether all that `read_loose` takes may be written
+    any_order: bool = True  # of an object's keys
+    inner_quotes: bool = False  # a quote inside a string may be unescaped, unless one of `AFTER_STRING` follows
+    array_brackets: tuple[str, ...] = ("[]",)
 
     def order(self, members: Json) -> list[str]:
         return sorted(members, key=str.lower) if self.quote else list(members)
 
+    @property
+    def is_json(self) -> bool:
+        return self in (JSON, LOOSE_JSON)
 
-PYTHON = Notation("True", "False", "None", ", ", ": ")
-GEMMA = Notation("true", "false", "null", ",", ":", quote='<|"|>')
+    @property
+    def for_keys(self) -> Notation:
+        return replace(self, inner_quotes=False)
+
+
+JSON = Notation(loose=False, any_order=False)
+UNORDERED_JSON = Notation(loose=False)
+LOOSE_JSON = Notation()
+PYTHON = Notation("True", "False", "None", inner_quotes=True, array_brackets=("[]", "()"))
+GEMMA = Notation(comma=",", colon=":", quote='<|"|>')
+
+AFTER_STRING = ",:=)]}"
+_WORD = r"""[^\s\x00-\x1f"'`<,:=()\[\]{}]+"""
+BARE_KEY = f"{_WORD}(?: +{_WORD})*"
 
 _WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "a": "\a", "v": "\v", "0": "\0", "\n": ""}
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|N\{[\w -]{1,99}\}|.)", re.DOTALL)
-_TOKEN = re.compile(
-    r"""\s*+(?: <\|"\|>(?P<raw>.*?)<\|"\|>
-              | (?P<string>"(?:[^"\\]|\\.)*+" | '(?:[^'\\]|\\.)*+')
-              | (?P<word>[^\s"'<,:=()\[\]{}]++(?:\ ++[^\s"'<,:=()\[\]{}]++)*+)(?P<key>(?=\s*+[:=]))?
-              | (?P<last_comma>,(?=\s*+[)\]}]))
-              | (?P<mark>[,:=()\[\]{}]) )""",
-    re.DOTALL | re.VERBOSE,
-)
+
+
+@cache
+def _token(inner_quotes: bool) -> re.Pattern[str]:
+    inner = rf"(?!\s*+(?:[{re.escape(AFTER_STRING)}]|\Z))" if inner_quotes else "(?!)"
+    strings = "|".join(rf"{quote}(?:[^{quote}\\]|\\.|{quote}{inner})*+{quote}" for quote in "\"'")
+    kinds = (
+        r'<\|"\|>(?P<raw>.*?)<\|"\|>',
+        f"(?P<string>{strings})",
+        rf"(?P<word>(?>{BARE_KEY}))(?P<key>(?=\s*+[:=]))?",
+        r"(?P<last_comma>,(?=\s*+[)\]}]))",
+        r"(?P<mark>[,:=()\[\]{}])",
+    )
+    return re.compile(rf"\s*+(?:{'|'.join(kinds)})", re.DOTALL)
 
 
 def write_value(value: object, notation: Notation) -> str:
@@ -71,12 +99,12 @@ def read_json(text: str) -> Any:
     return value
 
 
-def read_loose(text: str) -> Any:
+def read_loose(text: str, notation: Notation = LOOSE_JSON) -> Any:
     """Also takes single or Gemma quotes, bare keys, `=`, tuples, Python's constants and trailing commas."""
     translated = []
     place, text = 0, text.rstrip()
     while place < len(text):
-        if not (token := _TOKEN.match(text, place)):
+        if not (token := _token(notation.inner_quotes).match(text, place)):
             raise ValueError("the value is not a literal")
         place = token.end()
         if token["raw"] is not None:
@@ -97,5 +125,5 @@ def _unescape(escape: re.Match[str]) -> str:
         return _ESCAPES.get(body, body if body in "\\/'\"" else escape[0])
     try:
         return unicodedata.lookup(body[2:-1]) if body[0] == "N" else chr(int(body[1:], 16))
-    except (KeyError, OverflowError) as error:
-        raise ValueError("the escape names no character") from error
+    except KeyError, ValueError, OverflowError:  # it names no character, so it is no escape
+        return escape[0]

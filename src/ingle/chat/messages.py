@@ -1,7 +1,8 @@
 """The many ways of writing a conversation, read into one.
 
 A message has `role` and `content` (a string), and may have `reasoning_content`, `tool_calls` (each with an `id`, and
-its `function`'s `name` and `arguments` as a dict), `tool_call_id` and `name`. Other keys reach the template unchanged.
+its `function`'s `name` and `arguments` as a dict), `tool_call_id` and `name`. `part_fields` has whatever else its text
+parts had. Other keys reach the template unchanged.
 """
 
 import json
@@ -13,8 +14,21 @@ from ingle.errors import InvalidRequestError
 
 MAX_MESSAGES = 20_000
 
+REASONING_FIELDS = ("reasoning", "thinking", "reasoning_content")
+
 type Messages = str | Sequence[Mapping[str, Any]]
 
+_PART_KEYS = {
+    "type",
+    "text",
+    "refusal",
+    "thinking",
+    "signature",
+    "cache_control",
+    "annotations",
+    "citations",
+    "logprobs",
+}
 _ROLES = {
     "system": "system",
     "developer": "system",
@@ -60,7 +74,13 @@ def _read_message(index: int, given: object) -> Json:
         raise InvalidRequestError(f"{where} has no content")
     content, reasoning = _read_content(fields.pop("content", ""), role, f"{where}.content")
     message: Json = {"role": role, "content": content}
-    for key in ("reasoning", "thinking", "reasoning_content"):
+    parts = given["content"] if role != "tool" and isinstance(given.get("content"), list) else []
+    part_fields = [
+        {key: part[key] for key in part if key not in _PART_KEYS} for part in parts if isinstance(part, dict)
+    ]
+    if any(part_fields):
+        message["part_fields"] = part_fields
+    for key in REASONING_FIELDS:
         reasoning = _string(fields.pop(key, ""), f"{where}.{key}") or reasoning
     calls = fields.pop("tool_calls", None) or ([fields.pop("function_call")] if "function_call" in fields else [])
     if (calls or reasoning) and role != "assistant":

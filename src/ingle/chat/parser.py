@@ -2,16 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
-from ingle.chat.calls import BARE_TRIGGERS, NOT_OFFERED, CallReader, MismatchError
-from ingle.chat.cursor import Cursor, Markers, Reading
-from ingle.chat.dialects import HARMONY, Dialect, Reasoning
+from ingle.chat.calls import BARE_TRIGGERS, NOT_OFFERED, CallReader
+from ingle.chat.cursor import Cursor, Markers, MismatchError, Reading
+from ingle.chat.dialects import HARMONY, PYTHON_TAG, Dialect, Reasoning
 from ingle.chat.tools import Offer
 from ingle.reply import Event, Reply, ToolCall
 
 _MESSAGE_ENDS = ("<|end|>", "<|call|>", "<|return|>")
 _FREE_REREADING = 1 << 16
+
+
+class Parser(Protocol):
+    def push(self, text: str) -> list[Event]: ...
+
+    def finish(self, truncated: bool) -> list[Event]: ...
 
 
 @dataclass(frozen=True)
@@ -21,7 +27,8 @@ class ReplySyntax:
     dialect: Dialect
     offer: Offer
     reasoning: Reasoning | None = None
-    prompt_reasoning: Literal["none", "open", "closed"] = "none"  # how the prompt ends
+    # Whether the prompt ends inside reasoning, after it, or with the opener of the answer.
+    prompt_end: Literal["none", "open", "closed", "answer"] = "none"
     verbatim: bool = False  # the text is constrained, so markers inside it are data
     text_opener: str = ""  # if there is one, the prompt has opened a call, and this turns it into text
 
@@ -46,7 +53,7 @@ class ReplyParser:
 
     def finish(self, truncated: bool) -> list[Event]:
         """`truncated`: the model did not end the turn itself, so nothing unfinished is taken for a call."""
-        self._reader.truncated = truncated
+        self._cursor.truncated = truncated
         self._cursor.closed = True
         return self._advance()
 
@@ -57,25 +64,51 @@ class ReplyParser:
         return events
 
     def _read_reply(self) -> Reading[None]:
-        syntax, cursor = self._syntax, self._cursor
-        opened = syntax.prompt_reasoning == "open"
-        if syntax.text_opener and not (yield from cursor.take(syntax.text_opener)):
+        syntax = self._syntax
+        if syntax.text_opener and not (yield from self._cursor.take(syntax.text_opener)):
             yield from self._read_calls("")
-        if syntax.reasoning:
-            yield from cursor.skip_space()
-            if (yield from cursor.take(syntax.reasoning.open)):
-                opened = True
-            else:
-                cursor.place = 0
-            if opened:
-                yield from self._read_reasoning(syntax.reasoning)
-        if opened or syntax.prompt_reasoning == "closed":
-            self._text.cut("\n" if syntax.verbatim else None)
+        if syntax.prompt_end == "closed":
+            self._cut_text()
+        yield from self._read_openers(in_reasoning=syntax.prompt_end == "open")
         yield from (self._read_verbatim() if syntax.verbatim else self._read_text())
         self._text.flush()
 
+    def _read_openers(self, in_reasoning: bool = False) -> Reading[None]:
+        """What may come before a message's text: reasoning, and a call that is addressed to a tool."""
+        reasoning = self._syntax.reasoning
+        while reasoning:
+            marker = yield from self._take_after_space(reasoning.open, reasoning.close, reasoning.resume)
+            if not (marker or in_reasoning):
+                break
+            if marker == reasoning.open or (in_reasoning and marker != reasoning.close):
+                yield from self._read_reasoning(reasoning)
+            self._cut_text()
+            in_reasoning = False
+            if not reasoning.resume:
+                break
+        yield from self._read_addressed_call()
+
+    def _read_addressed_call(self) -> Reading[bool]:
+        if not self._syntax.dialect.header:
+            return False
+        if call := (yield from self._attempt(self._allowed(self._reader.addressed()))):
+            self._emit(call)
+        return bool(call)
+
+    def _take_after_space(self, *markers: str) -> Reading[str | None]:
+        start = self._cursor.place
+        if any(markers):
+            yield from self._cursor.skip_space()
+            if marker := (yield from self._cursor.take(*filter(None, markers))):
+                return marker
+        self._cursor.place = start
+        return None
+
+    def _cut_text(self) -> None:
+        self._text.cut("\n" if self._syntax.verbatim else None, gap="\n")
+
     def _read_reasoning(self, reasoning: Reasoning) -> Reading[None]:
-        self._reasoning.cut()
+        self._reasoning.cut(gap="\n")
         markers = Markers(reasoning.close, *(self._syntax.dialect.triggers if self._may_call else ()))
         while marker := (yield from self._cursor.seek(markers, self._reasoning.write)):
             if marker == reasoning.close:
@@ -89,30 +122,48 @@ class ReplyParser:
         calls = [(yield from self._reader.first(trigger))]
         yield from self._read_rest_of_calls(calls.append)
         yield from self._cursor.skip_space()
-        if not (yield from self._cursor.at_end()) or self._reader.truncated:
+        if not (yield from self._cursor.at_end()) or self._cursor.truncated:
             raise MismatchError
         return calls
 
     def _read_text(self) -> Reading[None]:
         reasoning = self._syntax.reasoning
-        wrappers = reasoning.wrappers if reasoning else ()
+        frame = reasoning.frame if reasoning else ()
         triggers = (*self._syntax.dialect.triggers, *BARE_TRIGGERS) if self._may_call else ()
-        markers = Markers(*wrappers, *triggers)
+        markers = Markers(*frame, *triggers)
+        yield from self._take_after_space(reasoning.answer if reasoning else "")
         while marker := (yield from self._cursor.seek(markers, self._text.write)):
-            if marker in wrappers:
+            if reasoning and marker == reasoning.resume:
+                yield from self._read_openers()
+            elif marker in frame:
                 self._cursor.place += len(marker)
             else:
                 yield from self._read_calls(marker)
 
     def _read_verbatim(self) -> Reading[None]:
-        if self._may_call:
-            start = self._cursor.place
-            yield from self._cursor.skip_space()
-            trigger = yield from self._cursor.peek(self._syntax.dialect.triggers[:1] or ["{"])
-            if trigger and (yield from self._read_calls(trigger, skip="")):
-                start = self._cursor.place
-            self._cursor.place = start
-        yield from self._cursor.seek(Markers(), self._text.write)
+        """Calls, or an answer in which markers are data unless they stand before or after all of it."""
+        cursor, reasoning = self._cursor, self._syntax.reasoning
+        frame = reasoning.frame if reasoning else ()
+        while (yield from self._take_after_space(*frame)) or (yield from self._read_leading_calls()):
+            pass
+        markers = Markers(*frame)
+        while (yield from cursor.seek(markers, self._text.write)):
+            start = cursor.place
+            while (yield from self._take_after_space(*frame)):
+                pass
+            if not (yield from cursor.at_end()):
+                self._text.write(cursor.since(start))
+
+    def _read_leading_calls(self) -> Reading[bool]:
+        if not self._may_call:
+            return False
+        start = self._cursor.place
+        yield from self._cursor.skip_space()
+        trigger = yield from self._cursor.peek(self._syntax.dialect.triggers or ["{", PYTHON_TAG])
+        if (trigger and (yield from self._read_calls(trigger, skip=""))) or (yield from self._read_addressed_call()):
+            return True
+        self._cursor.place = start
+        return False
 
     def _read_calls(self, trigger: str, skip: str | None = None) -> Reading[bool]:
         skip = trigger if skip is None else skip

@@ -27,6 +27,7 @@ SECONDS_PER_ITEM = 0.002  # more for each message and tool
 
 _MAX_KEPT = 8 * MAX_PROMPT_CHARACTERS  # all that one render writes or stores, through macros and blocks too
 _MAX_INTEGER_BITS = 4096
+_LOOP_VARIABLES = "ingle_loop_variables"
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_COUNTERS = frozenset({"index", "index0", "first", "last"})
 _CONTAINERS: tuple[type[Any], ...] = (list, tuple, dict, set, type({}.items()), type({}.values()))
@@ -52,7 +53,7 @@ class SandboxedTemplate:
         try:
             tree = self._environment.parse(source)
             self.variables = frozenset(name.name for name in tree.find_all(nodes.Name))
-            self._template = self._environment.from_string(_Metering().visit(tree).set_lineno(1))
+            self._template = self._environment.from_string(_Metering().visit(_share_loop_variables(tree)).set_lineno(1))
         except TemplateSyntaxError as error:
             raise TemplateError(f"the chat template is not valid Jinja: line {error.lineno}: {error}") from error
         except (RecursionError, SyntaxError, ValueError, MemoryError) as error:
@@ -61,7 +62,7 @@ class SandboxedTemplate:
     def render(self, variables: Mapping[str, Any]) -> str:
         self._environment.meter.start(len(variables["messages"]) + len(variables["tools"] or ()))
         try:
-            return self._template.render(variables)
+            return self._template.render({**variables, _LOOP_VARIABLES: Namespace()})
         except TemplateError:
             raise
         except (SecurityError, RecursionError, MemoryError, OverflowError) as error:
@@ -151,6 +152,35 @@ def _fit(size: int) -> int:
     if size > MAX_PROMPT_CHARACTERS:
         raise TemplateLimitError(f"the chat template built more than {MAX_PROMPT_CHARACTERS} characters of text")
     return size
+
+
+def _share_loop_variables(tree: nodes.Template) -> nodes.Template:
+    """Lets a macro see the variable of the loop that calls it, as llama.cpp does. In Jinja it would be undefined."""
+
+    def names(node: nodes.Node, *contexts: str) -> set[str]:
+        return {name.name for name in node.find_all(nodes.Name) if name.ctx in contexts}
+
+    macros = list(tree.find_all(nodes.Macro))
+    in_macros = {id(node) for macro in macros for node in macro.find_all((nodes.For, nodes.Assign))}
+    loops = [loop for loop in tree.find_all(nodes.For) if id(loop) not in in_macros]
+    scoped = in_macros | {id(node) for loop in loops for node in loop.find_all(nodes.Assign)}
+    assigned = [node for node in tree.find_all(nodes.Assign) if id(node) not in scoped]
+    shareable = {loop.target.name for loop in loops if isinstance(loop.target, nodes.Name)}
+    shareable -= {name for node in assigned for name in names(node, "store")}
+
+    class Sharing(NodeTransformer):
+        def visit_Name(self, node: nodes.Name, free: set[str]) -> nodes.Expr:
+            return nodes.Getattr(nodes.Name(_LOOP_VARIABLES, "load"), node.name, "load") if node.name in free else node
+
+    shared = set()
+    for macro in macros:
+        free = (names(macro, "load") - names(macro, "store", "param")) & shareable
+        Sharing().visit(macro, free)
+        shared |= free
+    for loop in loops:
+        if isinstance(loop.target, nodes.Name) and (name := loop.target.name) in shared:
+            loop.body.insert(0, nodes.Assign(nodes.NSRef(_LOOP_VARIABLES, name), nodes.Name(name, "load")))
+    return tree
 
 
 class _Metering(NodeTransformer):

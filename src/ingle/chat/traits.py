@@ -1,17 +1,23 @@
 """What a template accepts and how it writes calls, found by rendering small conversations through it."""
 
+import re
 from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any, Literal
 
-from ingle.chat import detection
+from ingle.chat import detection, framing
 from ingle.chat.data import Json, dumps, plain_copy
-from ingle.chat.detection import CALLS, TOOLS
-from ingle.chat.dialects import ANALYSIS, HARMONY, Dialect, Reasoning
+from ingle.chat.dialects import ANALYSIS, HARMONY, Dialect, Reasoning, atoms
+from ingle.chat.learning import CALLS, TOOLS
+from ingle.chat.messages import REASONING_FIELDS
 from ingle.chat.sandbox import TemplateLimitError
 from ingle.errors import TemplateError
 
-type Render = Callable[[list[Json], list[Json] | None, bool], str]
+type Render = Callable[[list[Json], list[Json] | None, bool, Json], str]
+
+
+_MAX_TURN_CHARACTERS = 8192
+_THINKING_ON = {"enable_thinking": True, "thinking": True}
 
 
 def _say(role: str, content: Any, **fields: Any) -> Json:
@@ -21,17 +27,33 @@ def _say(role: str, content: Any, **fields: Any) -> Json:
 class Traits:
     """Each is probed when first needed, so a plain chat pays for almost none."""
 
-    def __init__(self, render: Render, source: str, special_tokens: Collection[str], dialect: Dialect | None) -> None:
+    def __init__(
+        self, render: Render, source: str, special_tokens: Collection[str], dialect: Dialect | None, arguments: Json
+    ) -> None:
+        self._arguments = arguments
         self._render = render
         self._source = source
         self._special_tokens = special_tokens
         self._chosen_dialect = dialect
+
+    def under(self, arguments: Json) -> Traits:
+        """The same template's traits when it is also given these variables."""
+        return Traits(
+            self._render, self._source, self._special_tokens, self._chosen_dialect, self._arguments | arguments
+        )
 
     @cached_property
     def no_tools(self) -> list[Json] | None:
         """What to pass for no tools: some templates loop over them regardless."""
         question = [_say("user", "Question0")]
         return [] if not self._try(question, None) and self._try(question, []) else None
+
+    @cached_property
+    def needs_reasoning(self) -> bool:
+        """Whether every assistant message must have reasoning, if only an empty one."""
+        question, answer = _say("user", "Question0"), _say("assistant", "Answer0")
+        plain, filled = ([question, answer | fields] for fields in ({}, {"reasoning_content": ""}))
+        return not self._attempt(plain, self.no_tools, False) and bool(self._attempt(filled, self.no_tools, False))
 
     @cached_property
     def lists_tools(self) -> bool:
@@ -86,40 +108,76 @@ class Traits:
         text = self._turn(_say("assistant", parts))
         return "Thought0" not in self._reasoned_turn and "Thought0" in text and "thinking" not in text
 
+    def reads(self, field: str) -> bool:
+        """Whether the template names a field."""
+        return bool(re.search(rf"""["'.]{re.escape(field)}\b""", self._source))
+
     @cached_property
     def dialect(self) -> Dialect:
-        if self._chosen_dialect:
+        return self._known_dialect or detection.dialect_of_markers(self._source, self._special_tokens)
+
+    @cached_property
+    def unread_calls(self) -> str:
+        """A call as the template writes it, if no dialect reads it back."""
+        return self._write_calls(CALLS[:1]) or "?" if self.arguments and not self._known_dialect else ""
+
+    @cached_property
+    def _known_dialect(self) -> Dialect | None:
+        if self._chosen_dialect or not self.arguments:
             return self._chosen_dialect
-        if self.arguments:
-            one, two = (self._turn(_calling(calls, self.arguments)) for calls in (CALLS[:1], CALLS))
-            plain = self._turn(_say("assistant", "Answer0"))
-            if found := detection.dialect_of_turns(plain, one, two if self.parallel else "", self._plain_reasoning):
-                return found
-        return detection.dialect_of_markers(self._source, self._special_tokens)
+        return detection.dialect_of_calls(self._write_calls, CALLS[: 1 + self.parallel], self._plain_reasoning)
+
+    def _write_calls(self, calls: list[Json]) -> str:
+        turn = self._turn(_calling(calls, self.arguments))
+        return framing.calls_alone(self._plain_turn, turn, self._plain_reasoning, self._end_of_turn)
 
     @cached_property
     def text_opener(self) -> str:
         """Where the prompt ends with the opening of a call: what the model adds to it to write text instead."""
-        header = self._try([_say("user", "Question0")], self._tools).rpartition("Question0")[2]
-        before_text = self._turn(_say("assistant", "Answer0")).partition("Answer0")[0]
-        return before_text[len(header) :] if before_text.startswith(header) else ""
+        before_text = self._plain_turn.partition("Answer0")[0]
+        return before_text[len(self._header) :] if before_text.startswith(self._header) else ""
 
     @cached_property
     def reasoning(self) -> Reasoning | None:
-        """None if nothing suggests that the model reasons."""
+        """None if the template has no reasoning."""
         return ANALYSIS if self.dialect is HARMONY else self._plain_reasoning
 
     @cached_property
+    def likely_reasoning(self) -> Reasoning:
+        return framing.likely_reasoning(self._special_tokens)
+
+    @cached_property
     def _plain_reasoning(self) -> Reasoning | None:
-        return detection.reasoning_of(self._reasoned_turn, self._source, self._special_tokens)
+        called = self._turn(_calling(CALLS[:1], self.arguments)) if self.arguments else ""
+        found = framing.reasoning_of(self._source, self._header, self._plain_turn, self._reasoned_turn, called)
+        if found or "thinking" in self._arguments or "thinking" not in self._source:
+            return found
+        return self.under(_THINKING_ON)._plain_reasoning
+
+    @cached_property
+    def _header(self) -> str:
+        return self._try([_say("user", "Question0")], self._tools).rpartition("Question0")[2][:_MAX_TURN_CHARACTERS]
+
+    @cached_property
+    def _plain_turn(self) -> str:
+        return self._turn(_say("assistant", "Answer0"))
 
     @cached_property
     def _reasoned_turn(self) -> str:
-        return self._turn(_say("assistant", "Answer0", reasoning_content="Thought0", thinking="Thought0"))
+        return self._turn(_say("assistant", "Answer0", **dict.fromkeys(REASONING_FIELDS, "Thought0")))
+
+    @cached_property
+    def _end_of_turn(self) -> str:
+        """The marker that ends an answer, for a template that leaves it out after the last."""
+        if atoms(self._plain_turn.partition("Answer0")[2]):
+            return ""
+        history = [_say("user", "Question0"), _say("assistant", "Answer0"), _say("user", "Question1")]
+        return "".join(atoms(self._try(history, self._tools).partition("Answer0")[2].partition("Question1")[0])[:1])
 
     def _turn(self, answer: Json) -> str:
         """All that follows the question."""
-        return self._try([_say("user", "Question0"), answer], self._tools, False).rpartition("Question0")[2]
+        text = self._try([_say("user", "Question0"), answer], self._tools, False)
+        return text.rpartition("Question0")[2][:_MAX_TURN_CHARACTERS]
 
     def _exchange(self, calls: list[Json], form: str | None, *first: Json, results: bool = True) -> str:
         history = [*first, _say("user", "Question0"), _calling(calls, form) if form else _say("assistant", "Answer0")]
@@ -132,8 +190,14 @@ class Traits:
         return TOOLS if self.lists_tools else self.no_tools
 
     def _try(self, messages: list[Json], tools: list[Json] | None, add_generation_prompt: bool = True) -> str:
+        if any(message["role"] == "assistant" for message in messages) and self.needs_reasoning:
+            messages = [with_reasoning(message) for message in messages]
+        return self._attempt(messages, tools, add_generation_prompt)
+
+    def _attempt(self, messages: list[Json], tools: list[Json] | None, add_generation_prompt: bool) -> str:
         try:
-            return self._render(plain_copy("probe", messages), plain_copy("probe", tools), add_generation_prompt)
+            copies = plain_copy("probe", [messages, tools])
+            return self._render(copies[0], copies[1], add_generation_prompt, self._arguments)
         except TemplateLimitError:
             raise
         except TemplateError:
@@ -144,6 +208,10 @@ def _calling(calls: list[Json], form: str | None) -> Json:
     return _say(
         "assistant", "", tool_calls=[with_string_arguments(call) for call in calls] if form == "string" else calls
     )
+
+
+def with_reasoning(message: Json) -> Json:
+    return {"reasoning_content": ""} | message if message["role"] == "assistant" else message
 
 
 def with_string_arguments(call: Json) -> Json:

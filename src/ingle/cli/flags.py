@@ -143,6 +143,8 @@ class OptionFlags:
     "NAME=SCALE: apply an adapter loaded with --adapter. Repeatable."
     schema: Path | None = None
     "A JSON Schema file that the answer must match."
+    show_schema: bool | None = None
+    "Whether the prompt shows the schema."
     regex: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
     "A pattern that the answer must match."
     grammar: Path | None = None

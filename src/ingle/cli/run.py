@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from ingle import InvalidRequestError
+from ingle import Error, InvalidRequestError, Options, Reply
 from ingle.cli import answers, files, terminal
 from ingle.cli.flags import NO_MODEL_FLAGS, NO_OPTION_FLAGS, ModelFlags, OptionFlags, Source, Switch
 
@@ -67,4 +67,17 @@ def run(
             terminal.say_json(reply.to_dict())
         if stats:
             answers.show_stats(reply)
-        return None
+        return _check_whole(reply, loaded.options)
+
+
+def _check_whole(reply: Reply, options: Options) -> None:
+    """A script that asked for a schema, a pattern, a grammar or a call must not go on with half of one."""
+    must_call = bool(options.tools) and options.tool_choice not in ("auto", "none")
+    if not must_call and all(option is None for option in (options.schema, options.regex, options.grammar)):
+        return
+    for choice in reply.choices:
+        if choice.finish_reason == "length":
+            limit = "the context is full" if choice.context_full else "--max-tokens was reached"
+            raise Error(f"the answer is incomplete, because {limit}")
+        if options.schema is not None and choice.stop_string is not None:
+            raise Error("the answer may be incomplete, because a --stop string ended it")

@@ -13,10 +13,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-import numpy as np
-
 from ingle.engine.locks import ProcessLock
-from ingle.engine.sampler import Row, Sampler, largest, log_probabilities
+from ingle.engine.sampler import Row, Sampler, discourage, largest, log_probabilities
 from ingle.errors import Error, RequestTimeoutError
 from ingle.log import logger
 from ingle.options import Options
@@ -195,15 +193,22 @@ class Choice:
         self.request.choice_finished()
 
     def _sample(self, logits: Row) -> int:
-        options = self.request.options
-        if self._constraint:
-            self._constraint.apply(logits)
         logits = logits[: self.request.tokenizer.vocab_size]  # the rest is padding
+        if not self._constraint:
+            return self._draw(logits, 0)
+        attempt = 0
+        while not self._constraint.allows(token := self._draw(logits.copy(), attempt)):
+            self._constraint.forbid(logits, token)
+            attempt += 1
+        return token
+
+    def _draw(self, logits: Row, attempt: int) -> int:
+        options = self.request.options
         if self.generated < options.min_tokens:
-            _discourage(logits, self.request.end_ids)
+            discourage(logits, self.request.end_ids)
         elif options.ignore_eos and self._constraint:  # a grammar cannot go on past an end token
-            _discourage(logits, self.request.tokenizer.end_ids)
-        return self._sampler.sample(logits, self.tokens)
+            discourage(logits, self.request.tokenizer.end_ids)
+        return self._sampler.sample(logits, self.tokens, attempt)
 
     def _append(self, token: int, logprob: Logprob | None = None) -> None:
         request, options = self.request, self.request.options
@@ -243,12 +248,3 @@ class Choice:
             else ()
         )
         return Logprob(token, float(logprobs[token]), token_bytes(token), top)
-
-
-def _discourage(logits: Row, tokens: frozenset[int]) -> None:
-    """Forbids these tokens, unless nothing else is allowed."""
-    ids = np.fromiter(tokens, np.intp)
-    kept = logits[ids]
-    logits[ids] = -np.inf
-    if logits.max() == -np.inf:
-        logits[ids] = kept

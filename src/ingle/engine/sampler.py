@@ -10,7 +10,7 @@ So the usual case, a short list of candidates, uses three of them and is finishe
 import math
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import NoReturn
@@ -53,15 +53,18 @@ class Sampler:
             self._penalties.append(self._options.presence_penalty)
         self._penalties[slot] += self._options.frequency_penalty
 
-    def sample(self, logits: Row, history: Sequence[int]) -> int:
-        """The token that follows `history`, which includes the prompt. Overwrites `logits`."""
+    def sample(self, logits: Row, history: Sequence[int], attempt: int = 0) -> int:
+        """The token that follows `history`, which includes the prompt. Overwrites `logits`.
+
+        Each `attempt` at one position has a random number of its own.
+        """
         options = self._options
         self._adjust(logits, history)
         if options.temperature == 0:
             best = int(logits.argmax())  # finds a NaN if there is one
             _check_peak(logits.item(best))
             return best
-        uniform = (_mix(self._key + len(history)) >> 11) / 2**53
+        uniform = (_mix(self._key + len(history) + (attempt << 32)) >> 11) / 2**53
         if 0 < options.top_k <= _LONGEST_RANKING:
             return self._draw_from_ranking(largest(logits, options.top_k), uniform)
         return self._draw_from_row(logits, uniform)
@@ -158,6 +161,15 @@ def _draw(weights: Row, uniform: float) -> int:
     share = min((target - before) / (mass[run] - before), 1 - 2**-53)
     mass = weights[run * _RUN :][:_RUN].cumsum(dtype=np.float64)
     return run * _RUN + int(mass.searchsorted(share * mass[-1], "right"))
+
+
+def discourage(logits: Row, tokens: Iterable[int]) -> None:
+    """Forbids these tokens, unless nothing else is allowed."""
+    ids = np.fromiter(tokens, np.intp)
+    kept = logits[ids]
+    logits[ids] = -np.inf
+    if logits.max() == -np.inf:
+        logits[ids] = kept
 
 
 def log_probabilities(logits: Row) -> Row:

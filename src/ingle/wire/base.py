@@ -24,7 +24,7 @@ _OPTION_FIELDS = {
     for name in (
         "min_tokens", "temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n", "presence_penalty",
         "frequency_penalty", "logit_bias", "seed", "stop", "stop_token_ids", "include_stop", "ignore_eos", "timeout",
-        "lora", "regex", "grammar",
+        "lora", "regex", "grammar", "show_schema",
     )
 } | {"repetition_penalty": "repeat_penalty", "include_stop_str_in_output": "include_stop"}  # fmt: skip
 

@@ -34,8 +34,9 @@ BOOKKEEPING = (
 
 
 class SchemaHolder(Fields):
-    HARMLESS = ("name", "description", "strict")  # a schema is always enforced
+    HARMLESS = ("name", "strict")  # a schema is always enforced
 
+    description: str | None = None
     definition: Json | None = Field(default=None, alias="schema")
 
 
@@ -46,7 +47,10 @@ class Format(SchemaHolder):
     json_schema: SchemaHolder | None = None
 
     def schema_option(self) -> Json | None:
-        definition = (self.json_schema or self).definition
+        holder = self.json_schema or self
+        definition = holder.definition
+        if definition is not None and holder.description:
+            definition = {"description": holder.description} | definition
         if self.type == "json_schema" and definition is None:
             raise FieldError("schema", "a json_schema format needs one")
         if self.type == "text" and definition is not None:
