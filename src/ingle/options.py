@@ -43,6 +43,7 @@ class Options:
     logprobs: int | None = None  # how many alternatives to give beside each token's own log probability
     n: int = 1
     timeout: float | None = None  # seconds
+    cache_key: str | None = None  # requests with different keys learn nothing of each other from the cache
     lora: Mapping[str, float] = field(default_factory=dict)
     schema: Any = None  # a Pydantic model, a dataclass or a JSON Schema
     show_schema: bool = True  # in chat, whether the prompt shows the schema
@@ -180,6 +181,7 @@ _CHECKS: Mapping[str, Callable[[str, Any], Any]] = {
     "logprobs": _logprobs,
     "n": partial(checks.integer, low=1, high=MAX_CHOICES),
     "timeout": partial(checks.number, low=1e-9, high=1e9),
+    "cache_key": checks.text,
     "lora": _lora,
     "schema": _schema,
     "show_schema": checks.flag,

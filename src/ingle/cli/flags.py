@@ -139,6 +139,8 @@ class OptionFlags:
     "How many answers. Needs --json."
     timeout: float | None = None
     "Seconds."
+    cache_key: str | None = None
+    "Requests with different keys share no cached prompts."
     lora: list[str] | None = None
     "NAME=SCALE: apply an adapter loaded with --adapter. Repeatable."
     schema: Path | None = None
