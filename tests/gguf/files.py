@@ -1,6 +1,7 @@
 """Small GGUF files, written by the `gguf` package or byte by byte, and small checkpoints."""
 
 import json
+import os
 import struct
 
 import gguf
@@ -118,3 +119,12 @@ def write_checkpoint(folder, model_type="llama", layers=2, **changes):
 def write_json(path, value):
     path.parent.mkdir(exist_ok=True)
     path.write_text(json.dumps(value), encoding="utf-8")
+
+
+def overwrite_unseen(path, offset, data):
+    """Changes some bytes in place, and puts the modification time back."""
+    before = path.stat()
+    with path.open("rb+") as file:
+        file.seek(offset)
+        file.write(data)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

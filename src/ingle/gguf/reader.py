@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from ingle.errors import ModelFileError, StateError, UnsupportedModelError
+from ingle.gguf.digests import Identity, digest_of
 from ingle.gguf.header import Header, TensorEntry, open_file, read_header, reporting
 from ingle.gguf.metadata import Metadata
 from ingle.gguf.types import BY_ID, BY_NAME, TensorType
 
 MAX_SHARDS = 512
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
-
-_SAMPLE_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -43,12 +42,18 @@ class ModelFile:
         try:
             self.metadata = self._add_shard(self.path)
             self._add_other_shards()
-            self.fingerprint = hashlib.sha256(b"".join(shard.sample() for shard in self._shards)).hexdigest()[:32]
         except BaseException:
             self.close()
             raise
         self.paths = [shard.path for shard in self._shards]
         self.size = sum(shard.size for shard in self._shards)
+        self._identities = [shard.identity for shard in self._shards]
+        # Equal only for the same files, untouched since. It costs nothing, but a copy has another: see `digest`.
+        self.fingerprint = hashlib.sha256(ascii(self._identities).encode()).hexdigest()[:32]
+
+    def digest(self) -> str:
+        """A hash of all that the shards held when they were opened, also after `close`. See `digest_of` for errors."""
+        return hashlib.sha256(" ".join(map(digest_of, self._identities)).encode()).hexdigest()
 
     def read_into(self, tensor: Tensor, start: int, buffer: Any) -> None:
         """Fills a writable contiguous buffer with the tensor's bytes from `start`. Any threads may call at once."""
@@ -99,12 +104,18 @@ class ModelFile:
             raise ModelFileError(f"the shards of {self.path} hold {len(self.tensors)} tensors, not {expected}")
 
 
+def content_digest(path: str | os.PathLike[str]) -> str:
+    """A hash of a model's whole content, in all its shards. The files are read again only after they change."""
+    with ModelFile(path) as file:
+        return file.digest()
+
+
 class _Shard:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.stream = open_file(path)
-        self._version = self._current_version()
-        self.size = self._version[0]
+        self.identity = Identity.of(path, os.fstat(self.stream.fileno()))
+        self.size = self.identity.size
         self._seek_lock = threading.Lock()
 
     def read_into(self, offset: int, view: memoryview) -> None:
@@ -113,19 +124,13 @@ class _Shard:
         with reporting(self.path):
             while view and (count := self._read_at(offset, view)):
                 offset, view = offset + count, view[count:]
-            if view or self._current_version() != self._version:
+            if view or self._was_written():
                 raise ModelFileError(f"{self.path} changed while it was being read")
 
-    def sample(self) -> bytes:
-        """The size, the time of the last change, and both ends: cheap evidence of which file this is."""
-        head, tail = (bytearray(min(self.size, _SAMPLE_BYTES)) for _ in range(2))
-        self.read_into(0, memoryview(head))
-        self.read_into(self.size - len(tail), memoryview(tail))
-        return repr(self._version).encode() + head + tail
-
-    def _current_version(self) -> tuple[int, int]:
+    def _was_written(self) -> bool:
+        """Leaves out the change time, which also moves when another file takes this one's name."""
         status = os.fstat(self.stream.fileno())
-        return status.st_size, status.st_mtime_ns
+        return (status.st_size, status.st_mtime_ns) != (self.size, self.identity.modified_ns)
 
     def _read_at(self, offset: int, view: memoryview) -> int:
         view = view[: 1 << 30]  # some systems refuse longer reads
