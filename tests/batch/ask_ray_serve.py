@@ -8,7 +8,7 @@ from pathlib import Path
 import openai
 import psutil
 
-from ingle.batch.cluster import local_cluster
+from ingle.batch.local_cluster import local_cluster
 from ingle.server import create_app
 
 

@@ -1,7 +1,10 @@
 import json
+import shutil
+import subprocess
 
 import pytest
 
+from ingle.cli.main import main
 from tests.parrot import parrot_path  # noqa: F401
 
 
@@ -19,3 +22,22 @@ def write_requests(tmp_path):
         return tmp_path / "in.jsonl", tmp_path / "out.jsonl"
 
     return write
+
+
+@pytest.fixture
+def batch(parrot_path):  # noqa: F811
+    """Runs the command, and gives its status."""
+
+    def run(source, output, *flags, model=parrot_path):
+        return main(list(map(str, ["batch", model, source, output, "--backend", "parrot", *flags])))
+
+    return run
+
+
+@pytest.fixture
+def without_shared_memory():
+    """The start of a command line, whose program then finds /dev/shm read-only."""
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -rt tmpfs none /dev/shm && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip("needs a mount namespace")
+    return prefix

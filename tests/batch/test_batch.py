@@ -1,34 +1,23 @@
 import json
+import os
+import shlex
 import subprocess
+import sys
 import time
 
 import pytest
-from openai.types.chat import ChatCompletion
 
 from ingle.batch.ledger import Ledger
+from ingle.batch.origin import Origin
 from ingle.batch.rows import read_rows
-from ingle.cli.main import main
+from tests.batch.outputs import answers, results
 from tests.parrot import INGLE
-
-
-@pytest.fixture
-def batch(parrot_path):
-    return lambda source, output: main(["batch", str(parrot_path), str(source), str(output), "--backend", "parrot"])
-
-
-def results(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-def answers(path):
-    bodies = (ChatCompletion.model_validate(row["response"]["body"]) for row in results(path))
-    return [body.choices[0].message.content for body in bodies]
 
 
 def test_requests_run_by_prefix_and_come_out_in_order(batch, write_requests):
     texts = ["pear 2", "apple 1", "pear 1", "apple 2"]
     source, output = write_requests(texts)
-    assert [row.custom_id for row in read_rows(source, "model")] == ["1", "3", "2", "0"]
+    assert [row.custom_id for row in read_rows(source, Origin("digest", "name"))] == ["1", "3", "2", "0"]
     assert batch(source, output) == 0
     assert answers(output) == texts
     assert set(output.parent.iterdir()) == {source, output}
@@ -49,14 +38,14 @@ def test_each_bad_line_gives_an_error_row(batch, tmp_path, capsys):
         b'{"custom_id":"f","url":"/v1/embeddings","body":{"input":"a"}}\n'
         b'{"custom_id":"g","url":"/v1/responses","body":{"input":"a"}}'
     )
-    assert batch(source, output) == 0
+    assert batch(source, output) == 3
     rows = results(output)
     assert [row["error"] and row["error"]["line"] for row in rows] == [None, 3, 4, 5, 6, 7, 8, 9, None, None]
     assert [row["custom_id"] for row in rows] == ["a", None, "a", "b", "c", "d", None, None, "f", "g"]
     assert "already used on line 1" in rows[2]["error"]["message"]
     assert "3 answered (0 by an earlier run), 7 failed" in capsys.readouterr().err
 
-    assert batch(source, output) == 0
+    assert batch(source, output) == 3
     assert results(output) == rows
 
 
@@ -67,9 +56,15 @@ def test_a_json_array_is_refused_as_a_whole(batch, write_requests, capsys):
     assert "one request on each line" in capsys.readouterr().err
 
 
-def test_a_job_that_answers_nothing_fails(batch, write_requests, capsys):
-    assert batch(*write_requests("ab", temperature=-1)) == 1
-    assert "all 2 rows failed" in capsys.readouterr().err
+@pytest.mark.parametrize(("failing", "status"), [(0, 0), (1, 3), (99, 3), (100, 3)])
+def test_any_failed_row_gives_a_status_of_its_own(batch, write_requests, capsys, failing, status):
+    source, output = write_requests("a" * 100, temperature=0)
+    source.write_text(source.read_text().replace('"temperature": 0', '"temperature": -1', failing))
+    assert batch(source, output) == status
+    assert f"{failing} failed" in capsys.readouterr().err
+
+
+def test_an_empty_input_is_refused(batch, write_requests, capsys):
     assert batch(*write_requests("")) == 1
     assert "holds no requests" in capsys.readouterr().err
 
@@ -127,3 +122,46 @@ def test_a_killed_job_resumes(batch, parrot_path, write_requests):
     assert batch(source, output) == 0
     assert answers(output) == texts
     assert set(before) < set(output.read_bytes().splitlines())
+
+
+@pytest.mark.parametrize("field", ["user", "cache_salt", "cache_key"])
+def test_rows_of_different_callers_share_no_cached_prompt(batch, write_requests, field):
+    source, output = write_requests(["a secret " * 10] * 3, **{field: "ann"})
+    source.write_text(source.read_text().replace('"ann"', '"bob"', 1))
+    assert batch(source, output, "--concurrency", "1") == 0
+    usages = [row["response"]["body"]["usage"] for row in results(output)]
+    assert [usage["prompt_tokens_details"]["cached_tokens"] > 0 for usage in usages] == [False, False, True]
+
+
+@pytest.mark.parametrize("resuming", [False, True])
+def test_a_failed_write_names_the_output_and_loses_nothing(batch, parrot_path, write_requests, resuming):
+    source, output = write_requests("abcdefgh")
+    if resuming:  # it is then the draft of the output that does not fit
+        batch(source, output)
+    before = output.read_bytes() if resuming else b""
+    limited = (
+        "import os, resource as r, sys; r.setrlimit(r.RLIMIT_FSIZE, (2000, 2000)); os.execv(sys.argv[1], sys.argv[1:])"
+    )
+    command = [sys.executable, "-B", "-c", limited, INGLE, "batch", parrot_path, source, output, "--backend", "parrot"]
+    job = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"})
+    assert (job.returncode, job.stderr) == (1, f"ingle: error: {output}: File too large\n")
+    assert output.read_bytes().startswith(before)
+
+    whole = output.read_bytes().split(b"\n")[:-1]
+    assert batch(source, output) == 0
+    assert answers(output) == list("abcdefgh")
+    assert set() < set(whole) <= set(output.read_bytes().splitlines())
+
+
+def test_a_job_needs_no_shared_memory(parrot_path, write_requests, without_shared_memory):
+    source, output = write_requests("ab")
+    command = [INGLE, "batch", parrot_path, source, output, "--backend", "parrot"]
+    subprocess.run([*without_shared_memory, *command], check=True)
+    assert answers(output) == list("ab")
+
+
+def test_the_advice_for_a_missing_ray_installs_only_ray(batch, write_requests, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert batch(*write_requests("a"), "--ray", "local") == 1
+    (advised,) = shlex.split(capsys.readouterr().err.partition("pip install")[2])
+    assert advised.startswith("ray[data")

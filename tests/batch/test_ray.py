@@ -61,7 +61,7 @@ def test_a_job_joins_a_running_cluster(parrot_path, write_requests):
     source, output = write_requests("abc")
     code = """
 import subprocess, sys
-from ingle.batch.cluster import local_cluster
+from ingle.batch.local_cluster import local_cluster
 with local_cluster(cpus=1):
     import ray
     subprocess.run([*sys.argv[1:], "--ray", ray.get_runtime_context().gcs_address], check=True)

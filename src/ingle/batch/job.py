@@ -1,14 +1,14 @@
 """A batch from start to finish."""
 
 from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
-from functools import partial
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import NamedTuple
 
 from ingle import InvalidRequestError, Model
 from ingle.batch.ledger import Ledger
+from ingle.batch.origin import Origin
 from ingle.batch.rows import Row, answer, read_rows, refusal
 from ingle.wire.base import Json
 
@@ -24,10 +24,10 @@ class Summary(NamedTuple):
 
 
 def run_job(
-    source: Path, output: Path, model_name: str, answerer: Answerer, on_progress: Callable[[int, int], None]
+    source: Path, output: Path, origin: Origin, answerer: Answerer, on_progress: Callable[[int, int], None]
 ) -> Summary:
     """`answerer` is not called when nothing is left to answer. `on_progress` is given rows done and rows in all."""
-    rows = read_rows(source, model_name)
+    rows = read_rows(source, origin)
     with Ledger(output, rows) as ledger:
         resumed = len(ledger.done)
         for row in rows:
@@ -42,9 +42,16 @@ def run_job(
     return Summary(len(rows), resumed, ledger.failed)
 
 
-def answer_here(model: Model, concurrency: int, rows: Sequence[Row]) -> Generator[Json]:
+def answer_here(model: Model, origin: Origin, concurrency: int, rows: Sequence[Row]) -> Generator[Json]:
+    origin.load(model)
+    yield from answer_all(model, concurrency, rows)
+
+
+def answer_all(model: Model, concurrency: int, rows: Sequence[Row]) -> Generator[Json]:
     """Keeps `concurrency` requests in the engine, starting them in the order given."""
-    model.warm()
-    model.activate()
-    with ThreadPool(concurrency) as threads:
-        yield from threads.imap_unordered(partial(answer, model), rows)
+    threads = ThreadPoolExecutor(concurrency)  # multiprocessing's thread pool needs a writable /dev/shm
+    try:
+        for future in as_completed(threads.submit(answer, model, row) for row in rows):
+            yield future.result()
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)  # unloading the model ends the rows that have started

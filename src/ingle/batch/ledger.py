@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -10,6 +11,7 @@ import filelock
 
 from ingle import InvalidRequestError, StateError
 from ingle.batch.rows import ID_PREFIX, Row
+from ingle.log import logger
 from ingle.storage import replacing
 from ingle.wire.base import Json
 
@@ -19,12 +21,14 @@ _ROW_START = b'{"id": "' + ID_PREFIX.encode()
 class Ledger:
     """Rows are appended as they finish, and put in the input's order once all have.
 
-    A kill can only cut the last line short. Opening drops that line, and the error rows so that they are tried again.
+    A kill or a full disk can only cut the last line short. Opening drops that line, and the error rows so that they are
+    tried again.
     """
 
     def __init__(self, path: Path, rows: Sequence[Row]) -> None:
         self._path = path.resolve()
         self._line_numbers = {row.id: row.line for row in rows}
+        self._ids = {known: row.id for row in rows for known in (row.id, row.former_id) if known}
         self._lock = filelock.FileLock(self._path.with_name(f".{self._path.name}.lock"), blocking=False)
         self.done: set[str] = set()
         self.failed = 0
@@ -45,12 +49,15 @@ class Ledger:
             self._lock.release()
             raise
         self.done = set(kept)
+        if unchecked := sum(key.encode() not in line for key, line in kept.items()):
+            logger.warning("%d rows are from ingle 0.1.0, which recorded only the model file's name", unchecked)
         return self
 
     def __exit__(self, *exception: object) -> None:
         complete = len(self.done) == len(self._line_numbers)
         try:
-            self._file.close()
+            with self._naming_errors():
+                self._file.close()
             if complete:
                 self._rewrite(self._read(keep_errors=True))
         finally:
@@ -60,8 +67,9 @@ class Ledger:
 
     def record(self, result: Json) -> None:
         if result["id"] not in self.done:  # a cluster may run a row twice after losing a worker
-            self._file.write(json.dumps(result).encode() + b"\n")
-            self._file.flush()
+            with self._naming_errors():
+                self._file.write(json.dumps(result).encode() + b"\n")
+                self._file.flush()
             self.done.add(result["id"])
             self.failed += result["error"] is not None
 
@@ -75,19 +83,27 @@ class Ledger:
                 try:
                     result = json.loads(line)
                     failed = result["error"] is not None
-                    is_ours = result["id"] in self._line_numbers or (failed and line.startswith(_ROW_START))
+                    is_ours = result["id"] in self._ids or (failed and line.startswith(_ROW_START))
                 except ValueError, TypeError, KeyError:
                     is_ours = False
                 if not is_ours:
                     raise InvalidRequestError(
-                        f"line {number} of {self._path} does not answer this input with this model; "
-                        "name another output file, or delete this one"
+                        f"line {number} of {self._path} does not answer this input with this model and these "
+                        "settings; name another output file, or delete this one"
                     )
                 if keep_errors or not failed:
-                    lines[result["id"]] = line
+                    lines[self._ids[result["id"]]] = line
         return lines
 
     def _rewrite(self, lines: dict[str, bytes]) -> None:
-        with replacing(self._path) as draft, draft.open("wb") as file:
+        with self._naming_errors(), replacing(self._path) as draft, draft.open("wb") as file:
             shutil.copymode(self._path, draft)
             file.writelines(lines[key] for key in sorted(lines, key=self._line_numbers.__getitem__))
+
+    @contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        """A failed write names no file, or a draft that the user never heard of."""
+        try:
+            yield
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self._path)) from error

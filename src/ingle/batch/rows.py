@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import ingle
+from ingle.batch.origin import Origin
 from ingle.wire.base import FieldError, Fields, Generation, Json
 from ingle.wire.decoding import encoding_of, parse_json
 from ingle.wire.endpoints import ENDPOINTS
@@ -18,12 +19,13 @@ _PROMPT_FIELDS = ("lora", "tools", "instructions", "system", "messages", "prompt
 
 
 class Row(NamedTuple):
-    id: str  # names this request to this model, wherever in the file it stands
+    id: str  # names this request to this origin, wherever in the file it stands
     line: int
     custom_id: str | None
     url: str = ""
     body: str = ""  # JSON
     problem: str | None = None  # why the line is not a request
+    former_id: str | None = None  # the id that release 0.1.0 gave it
 
 
 class _Envelope(Fields):
@@ -33,15 +35,15 @@ class _Envelope(Fields):
     body: Json
 
 
-def read_rows(path: Path, model_name: str) -> list[Row]:
+def read_rows(path: Path, origin: Origin) -> list[Row]:
     """In the order that puts requests with a common prefix next to each other."""
-    keyed = sorted(_keyed_rows(path.read_bytes(), model_name), key=lambda pair: pair[0])
+    keyed = sorted(_keyed_rows(path.read_bytes(), origin), key=lambda pair: pair[0])
     if not keyed:
         raise ingle.InvalidRequestError(f"{path} holds no requests")
     return [row for _, row in keyed]
 
 
-def _keyed_rows(data: bytes, model_name: str) -> Iterator[tuple[str, Row]]:
+def _keyed_rows(data: bytes, origin: Origin) -> Iterator[tuple[str, Row]]:
     encoding = encoding_of(data)
     # Undecodable bytes become lone surrogates, which fail their own line only.
     text = data.decode(encoding, "surrogatepass" if encoding == "utf-16" else "surrogateescape")
@@ -64,7 +66,8 @@ def _keyed_rows(data: bytes, model_name: str) -> Iterator[tuple[str, Row]]:
         else:
             url, body = envelope.url, json.dumps(envelope.body)
             key = json.dumps([url, *map(envelope.body.get, _PROMPT_FIELDS)])
-            yield key, Row(_row_id(model_name, custom_id, url, body), number, custom_id, url, body)
+            row_id, former_id = (_row_id(maker, custom_id, url, body) for maker in (origin.digest, origin.file_name))
+            yield key, Row(row_id, number, custom_id, url, body, former_id=former_id)
 
 
 def _check(given: object) -> _Envelope:

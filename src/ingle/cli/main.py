@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8")  # a file or a pipe gets the same bytes in every locale
     try:
         with terminal.showing_logs():
-            _run(arguments)
+            return _run(arguments)
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:  # as in `ingle run ... | head`; Python would complain again when it flushes at exit
@@ -59,13 +59,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         terminal.report(error)
         return _MISUSED if isinstance(error, CycloptsError) else _FAILED
-    return 0
 
 
-def _run(arguments: Sequence[str] | None) -> None:
+def _run(arguments: Sequence[str] | None) -> int:
+    """A command may return its exit status."""
     try:
-        build_app()(arguments)
+        result = build_app()(arguments)
         sys.stdout.flush()
     except Exception:
         logging.getLogger("ingle.cli").debug("the command failed", exc_info=True)
         raise
+    return result if isinstance(result, int) else 0
