@@ -8,12 +8,14 @@ import huggingface_hub
 import numpy as np
 import pytest
 
+import ingle
 from ingle.errors import InvalidRequestError, ModelFileError, UnsupportedModelError
+from ingle.gguf import conversions
 from ingle.gguf.naming import choose
 from ingle.gguf.reader import ModelFile
 from ingle.gguf.sources import resolve
 from ingle.text.tokenizer import Tokenizer
-from tests.gguf.files import write_checkpoint, write_gguf
+from tests.gguf.files import overwrite_unseen, write_checkpoint, write_gguf
 
 RESOLVE = "import sys; from ingle.gguf.sources import resolve; print(resolve(sys.argv[1]))"
 
@@ -37,12 +39,14 @@ def hub(tmp_path, monkeypatch):
     remote.mkdir()
     downloads.mkdir()
 
-    def download(repository, allow_patterns, tqdm_class):
+    def download(repository, revision, allow_patterns, tqdm_class):
         for name in allow_patterns:
             shutil.copy(remote / name, downloads)
         return downloads
 
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: [path.name for path in remote.iterdir()])
+    monkeypatch.setattr(
+        huggingface_hub, "list_repo_files", lambda _, revision: [path.name for path in remote.iterdir()]
+    )
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     return remote, downloads
 
@@ -112,6 +116,65 @@ def test_a_checkpoint_converts_once_and_again_if_it_or_the_result_changes(cache,
     assert not first.exists()
 
 
+def zero_the_middle(path):
+    overwrite_unseen(path, path.stat().st_size // 2, bytes(4096))
+
+
+@pytest.mark.parametrize("named_by", ["checkpoint", "repository", "path"])
+def test_a_conversion_damaged_in_place_is_made_again(cache, hub, checkpoint, named_by):
+    write_checkpoint(hub[0])
+    source = "owner/repo" if named_by == "repository" else checkpoint
+    path = resolve(source)
+    sound = path.read_bytes()
+    shutil.rmtree(hub[0])  # the checkpoint that was downloaded serves, so the revision stays
+    zero_the_middle(path)
+    assert resolve(path if named_by == "path" else source).read_bytes() == sound
+
+
+def test_a_conversion_damaged_while_its_model_is_cold(cache, checkpoint):
+    model = ingle.Model(checkpoint)
+    sound = model.path.read_bytes()
+    zero_the_middle(model.path)
+    assert model.tokenizer.vocab_size
+    assert model.path.read_bytes() == sound
+
+
+def test_the_checkpoint_s_content_counts_and_its_times_do_not(cache, checkpoint):
+    first, weights = resolve(checkpoint), next(checkpoint.glob("*.safetensors"))
+    before = first.read_bytes()
+    os.utime(weights, (1, 1))
+    assert resolve(checkpoint) == first
+    zero_the_middle(weights)
+    assert resolve(checkpoint).read_bytes() != before
+
+
+def test_another_converter_converts_again(cache, checkpoint, monkeypatch):
+    written = resolve(checkpoint).stat().st_mtime_ns
+    monkeypatch.setattr(conversions, "converter_digest", lambda: "newer")
+    assert resolve(checkpoint).stat().st_mtime_ns != written
+
+
+def test_without_its_checkpoint_an_older_conversion_serves_unless_it_is_damaged(cache, hub, monkeypatch):
+    write_checkpoint(hub[0])
+    path = resolve("owner/repo")
+    for folder in hub:
+        shutil.rmtree(folder)
+    monkeypatch.setattr(conversions, "converter_digest", lambda: "newer")
+    assert resolve("owner/repo") == path
+    zero_the_middle(path)
+    with pytest.raises(ModelFileError, match="cannot be downloaded"):
+        resolve("owner/repo")
+
+
+def test_a_conversion_without_a_receipt_is_made_again(cache, hub):
+    write_checkpoint(hub[0])
+    path = resolve("owner/repo")
+    sound = path.read_bytes()
+    path.with_suffix(".receipt").unlink()
+    zero_the_middle(path)
+    assert resolve("owner/repo").read_bytes() == sound
+
+
 def test_a_cache_that_cannot_be_written(cache, checkpoint):
     cache.write_text("a file where the folder should be")
     with pytest.raises(ModelFileError, match="INGLE_CACHE_DIR"):
@@ -126,7 +189,7 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
 try: {RESOLVE}
 except ingle.errors.ModelFileError as error: print(error)"""
     assert python(limited, checkpoint).communicate()[0].startswith("cannot write")
-    assert {path.name for path in cache.rglob("*") if path.is_file()} <= {"lock"}
+    assert {path.name for path in cache.glob("models/**") if path.is_file()} <= {"lock"}
 
 
 def test_two_processes_convert_once_between_them(cache, checkpoint):

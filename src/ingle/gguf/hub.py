@@ -24,32 +24,41 @@ class _NoBar(tqdm):
         super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
 
 
-def list_files(repository: str) -> list[str]:
+def list_files(repository: str, revision: str | None = None) -> list[str]:
     with _reporting(repository):
         try:
-            return huggingface_hub.list_repo_files(repository)
+            return huggingface_hub.list_repo_files(repository, revision=revision)
         except (OSError, _HTTP_ERROR) as unreachable:
             try:
-                return [file.path for file in huggingface_hub.get_cached_repo_tree(repository)]
+                return [file.path for file in huggingface_hub.get_cached_repo_tree(repository, revision=revision)]
             except errors.CachedRepoTreeNotFoundError:
                 raise unreachable from None
 
 
-def download(repository: str, names: list[str], progress: bool) -> Path:
+def cached_snapshot(repository: str) -> Path | None:
+    """The folder of the checkpoint that was last downloaded, without asking the hub."""
+    config = huggingface_hub.try_to_load_from_cache(repository, "config.json")
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def download(repository: str, names: list[str], progress: bool, revision: str | None = None) -> Path:
     """The folder that now holds these files."""
     with _reporting(repository):
         patterns = [glob.escape(name) for name in names]
         bars = None if progress else _NoBar
-        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=patterns, tqdm_class=bars))
+        return Path(
+            huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=patterns, tqdm_class=bars)
+        )
 
 
-def download_checkpoint(repository: str, names: list[str], progress: bool) -> Path:
+def download_checkpoint(repository: str, names: list[str], progress: bool, revision: str | None = None) -> Path:
     wanted = list(filter(_CHECKPOINT_FILE.fullmatch, names))
     if not is_checkpoint(wanted):
         raise ModelFileError(f"{repository} holds neither a GGUF file nor a safetensors checkpoint with a config.json")
     settings = [name for name in wanted if name.endswith(("config.json", "modules.json"))]
-    read_network(download(repository, settings, progress=False))  # refuses what cannot convert before the weights come
-    return download(repository, wanted, progress)
+    # Refuses what cannot convert before the weights come.
+    read_network(download(repository, settings, progress=False, revision=revision))
+    return download(repository, wanted, progress, revision)
 
 
 @contextmanager

@@ -6,16 +6,14 @@ The libraries that download and convert are slow to import, so they are loaded o
 import hashlib
 import logging
 import os
-from collections.abc import Callable
 from pathlib import Path
 
-from ingle.errors import Error, ModelFileError
+from ingle.errors import ModelFileError
+from ingle.gguf.conversions import converted, is_sound, models_dir, read_receipt
+from ingle.gguf.digests import file_digest
 from ingle.gguf.header import reporting
 from ingle.gguf.naming import DEFAULT_TYPE, Source, choose, first_shards, is_checkpoint, locate, matching
-from ingle.gguf.reader import ModelFile
-from ingle.storage import cache_dir, replacing
-
-_CONVERTER_VERSION = "v1"  # a new value makes every checkpoint convert again
+from ingle.storage import replacing
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +25,7 @@ def resolve(source: Source, progress: bool = False) -> Path:
         return _from_hub(where, quant, progress)
     with reporting(where):
         if not where.is_dir():
+            repair(where, progress)
             return where
         names = [path.name for path in where.iterdir()]
         if first_shards(names):
@@ -36,24 +35,30 @@ def resolve(source: Source, progress: bool = False) -> Path:
         return _from_checkpoint(where, (quant or DEFAULT_TYPE).upper(), progress)
 
 
+def repair(path: Path, progress: bool = False) -> None:
+    """If `path` is a conversion in the cache that has been damaged, makes it again."""
+    if path.is_relative_to(models_dir()) and (receipt := read_receipt(path)):
+        converted(path, lambda: Path(receipt.checkpoint), path.parent.name, progress)
+
+
 def _from_checkpoint(folder: Path, kind: str, progress: bool) -> Path:
     folder = folder.resolve()
-    files = sorted(
-        path for pattern in ("*.safetensors", "*.json", "*.jinja", "*/config.json") for path in folder.glob(pattern)
-    )
-    stamp = _digest([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files])
-    target = _models_dir() / _digest(folder) / kind / f"{folder.name}-{kind}-{stamp}.gguf"
-    return _converted(target, lambda: folder, kind, progress)
+    patterns = ("*.safetensors", "*.json", "*.jinja", "*/config.json")
+    files = sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
+    stamp = _digest([(str(path.relative_to(folder)), file_digest(path)) for path in files])
+    target = models_dir() / _digest(folder) / kind / f"{folder.name}-{kind}-{stamp}.gguf"
+    return converted(target, lambda: folder, kind, progress)
 
 
 def _from_hub(repository: str, quant: str | None, progress: bool) -> Path:
-    """Once a source has been fetched it is pinned: the hub is not asked about it again."""
-    home, kind = _models_dir() / repository.replace("/", "--"), (quant or DEFAULT_TYPE).upper()
+    """Once a source has been fetched it is pinned: the hub is not asked for a newer revision."""
+    home, kind = models_dir() / repository.replace("/", "--"), (quant or DEFAULT_TYPE).upper()
     target = home / kind / f"{repository.partition('/')[2]}-{kind}.gguf"
     pointer = home / f"{(quant or 'default').upper()}.path"  # names a file in huggingface_hub's own cache
-    for known in (target, _follow(pointer)):
-        if known and _is_sound(known):
-            return known
+    if target.exists():
+        return converted(target, lambda: _fetched_before(repository, target, progress), kind, progress)
+    if (known := _follow(pointer)) and is_sound(known):
+        return known
 
     from ingle.gguf import hub
 
@@ -63,40 +68,19 @@ def _from_hub(repository: str, quant: str | None, progress: bool) -> Path:
         path = hub.download(repository, shards, progress) / shards[0]
         _point(pointer, path)
         return path
-    return _converted(target, lambda: hub.download_checkpoint(repository, names, progress), kind, progress)
+    return converted(target, lambda: hub.download_checkpoint(repository, names, progress), kind, progress)
 
 
-def _converted(target: Path, checkpoint: Callable[[], Path], kind: str, progress: bool) -> Path:
-    """`target`, converted unless it is there already. Its folder holds one model, and belongs to the lock's holder."""
-    if _is_sound(target):
-        return target
+def _fetched_before(repository: str, target: Path, progress: bool) -> Path:
+    """The checkpoint that `target` was converted from, downloaded again if it has been deleted."""
+    from ingle.gguf import hub
 
-    from filelock import FileLock
-
-    from ingle.gguf import convert
-
-    convert.check_type(kind)
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(target.with_name("lock")):
-            if not _is_sound(target):  # another process may have done it while this one waited
-                for leftover in (*target.parent.glob("*.gguf"), *target.parent.glob(".*.part")):
-                    leftover.unlink()
-                convert.convert(checkpoint(), target, kind, progress)
-    except OSError as error:
-        raise ModelFileError(
-            f"cannot keep the converted model in {target.parent}: {error.strerror or error}; "
-            "set INGLE_CACHE_DIR to a folder with room that you can write to"
-        ) from error
-    return target
-
-
-def _is_sound(path: Path) -> bool:
-    try:
-        with ModelFile(path):
-            return True
-    except Error:
-        return False
+    receipt = read_receipt(target)
+    folder = Path(receipt.checkpoint) if receipt else hub.cached_snapshot(repository)
+    if folder and is_checkpoint([path.name for path in folder.glob("*")]):
+        return folder
+    revision = folder.name if folder else None  # a snapshot's folder is named for its commit
+    return hub.download_checkpoint(repository, hub.list_files(repository, revision), progress, revision)
 
 
 def _follow(pointer: Path) -> Path | None:
@@ -113,10 +97,6 @@ def _point(pointer: Path, path: Path) -> None:
             draft.write_bytes(os.fsencode(path))
     except OSError as error:
         logger.warning("cannot write %s (%s), so the hub will be asked again next time", pointer, error.strerror)
-
-
-def _models_dir() -> Path:
-    return cache_dir() / "models" / _CONVERTER_VERSION
 
 
 def _digest(value: object) -> str:
