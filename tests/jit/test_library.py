@@ -10,12 +10,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ingle
-from ingle.jit import isa, library
+from ingle.jit import imports, isa, library
 from ingle.jit.pool import SERVE
 from ingle.kernels.graph import kernel
 
 SMALL = kernel("rows", "take")
 HEAVY = [SERVE, kernel("matmul", "matmul", "Q4_0"), kernel("matmul", "matmul", "F16"), kernel("attention", "attend")]
+RAISING = """
+def stepping():
+    def kernel(first: int, last: int, scratch, step: int) -> None:
+        for i in range(first, last, step):
+            scratch[i] = 1
+    return kernel"""
 
 
 @pytest.fixture
@@ -66,6 +72,19 @@ def test_two_processes_fill_the_cache_and_neither_imports_numba(cache, caplog):
         assert list(executor.map(subprocess.call, [[sys.executable, "-c", code]] * 2)) == [0, 0]
     assert only_file(cache)
     assert not compiles(caplog)
+
+
+def test_a_kernel_that_can_raise_does_not_compile(cache, monkeypatch):
+    (cache / "raising.py").write_text(RAISING)
+    monkeypatch.syspath_prepend(cache)
+    with pytest.raises(ingle.UnsupportedModelError, match=r"imports .*numba_do_raise"):
+        library.load([library.Kernel("raising", "stepping")], isa.selected())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs ELF objects")
+def test_the_imports_of_object_code_are_read(tmp_path):
+    names = set().union(*(imports.elf_imports(path.read_bytes()) for path in object_files("avx2", tmp_path)))
+    assert {"memset", "sched_yield"} <= names <= imports.ALLOWED
 
 
 def disassembly(name, folder):

@@ -15,6 +15,7 @@ import llvmlite.binding as llvm
 import numba
 from numba import types
 
+from ingle.jit.imports import check_imports
 from ingle.jit.tiles import as_f32
 from ingle.jit.tracing import BODIES, I64, Bytes, Function, compiled, traced
 from ingle.jit.values import INT8, ISA, Pointer, builder
@@ -74,7 +75,9 @@ def build(module_name: str, factory: str, settings: list[Any]) -> tuple[list[str
     tuning.loop_unrolling = False  # traced code is unrolled already, as far as its author wants
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
-    return [parameter.name for parameter in parameters], machine.emit_object(module)
+    code = machine.emit_object(module)
+    check_imports((part.name for part in (*module.functions, *module.global_variables) if part.is_declaration), code)
+    return [parameter.name for parameter in parameters], code
 
 
 if __name__ == "__main__":

@@ -57,11 +57,12 @@ class Loaded:
         self.function(values.ctypes.data, 0, units, scratch.ctypes.data)
 
 
-def source_digest() -> str:
-    """Changes whenever a kernel could compile to something else."""
+def source_digest(*others: str) -> str:
+    """Changes whenever a kernel could compile to something else, or one of the `others` of ingle's files changes."""
     package = Path(__file__).parents[1]
     digest = hashlib.sha256(f"{llvmlite.__version__} {sys.platform}".encode())
-    for path in sorted([*package.glob("jit/*.py"), *package.glob("kernels/**/*.py")]):
+    patterns = ("jit/*.py", "kernels/**/*.py", "gguf/types.py", *others)
+    for path in sorted(path for pattern in patterns for path in package.glob(pattern)):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 

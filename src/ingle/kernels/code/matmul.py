@@ -154,7 +154,8 @@ def matmul(format_name: str) -> Function:
         # Blocks of equal height, since a short one would pay for a whole pass over the weights.
         passes = (batch[BATCH_ROWS] + ROW_BLOCK - 1) // ROW_BLOCK
         height = ROW_BLOCK if batch[BATCH_SEGMENTS] > 1 else (batch[BATCH_ROWS] + 12 * passes - 1) // (12 * passes) * 12
-        for done in range(0, batch[BATCH_ROWS], height):
+        done = 0
+        while done < batch[BATCH_ROWS]:  # `range` would raise for a step of 0, and a kernel cannot raise
             for unit in range(first, last):
                 segment = batch + (BATCH_HEADER + unit // panels * SEGMENT_FIELDS)
                 start, rows = segment[SEGMENT_START] + done, min(height, segment[SEGMENT_ROWS] - done)
@@ -175,5 +176,6 @@ def matmul(format_name: str) -> Function:
                         (start + row) * out_stride + unit % panels * PANEL,
                     )
                     store(out + offset, _add_to(total, out + offset) if accumulate else total)
+            done += height
 
     return kernel
