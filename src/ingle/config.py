@@ -23,7 +23,7 @@ type Source = str | PathLike[str]
 @dataclass(frozen=True, kw_only=True)
 class Config:
     context_length: int | None = None  # None: the trained length, or what `cache_bytes` holds if that is less
-    cache_bytes: int | None = None  # None: half of the memory available at activation
+    cache_bytes: int | None = None  # None: a share of half the memory, which all active models divide
     threads: int | None = None  # None: the physical cores that this process may use
     batch_size: int | None = None
     prefix_cache: bool = True

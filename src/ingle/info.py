@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ingle.backends import machine
+from ingle.backends import budgets
 from ingle.backends.protocol import Description, Settings
 from ingle.errors import InvalidRequestError, ModelFileError
 from ingle.gguf.metadata import Metadata
@@ -65,7 +65,7 @@ def describe_file(file: ModelFile, settings: Settings) -> ModelInfo:
 
 def with_backend(info: ModelInfo, backend: str, description: Description, settings: Settings) -> ModelInfo:
     per_token = max(description.cache_bytes_per_token, 1)
-    budget = settings.cache_bytes or machine.default_cache_bytes()
+    budget = settings.cache_bytes or budgets.default_cache_bytes()
     context = settings.context_length or min(description.trained_context, budget // per_token)
     return dataclasses.replace(info, backend=backend, context_length=context, cache_bytes=budget, **vars(description))
 

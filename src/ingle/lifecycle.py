@@ -10,9 +10,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from ingle.backends import registry
-from ingle.backends.limits import plan_cache, require_memory
-from ingle.backends.protocol import Backend, Description, Provider, Settings
+from ingle.backends import budgets, registry
+from ingle.backends.limits import SMALLER_WEIGHTS, plan_cache, require_memory
+from ingle.backends.protocol import Backend, Description, Provider, Runner, Settings
 from ingle.chat.format import ChatFormat
 from ingle.config import Config
 from ingle.engine.drafting import DraftModel
@@ -20,12 +20,14 @@ from ingle.engine.locks import ProcessLock
 from ingle.engine.loop import Engine
 from ingle.errors import InvalidRequestError, ModelFileError, StateError, UnsupportedModelError
 from ingle.gguf.reader import ModelFile
-from ingle.gguf.sources import resolve
+from ingle.gguf.sources import repair, resolve
 from ingle.info import ModelInfo, default_options, describe_file, with_backend
 from ingle.log import logger
 from ingle.text.tokenizer import Tokenizer
 
 _VOCABULARY_PADDING = 256  # sizes of one family pad the same vocabulary differently
+
+_activating = ProcessLock()  # two models that planned at once would both count on the same memory
 
 
 class State(enum.IntEnum):
@@ -46,7 +48,7 @@ class _Weights(NamedTuple):
 
 
 class Lifecycle:
-    info: ModelInfo
+    _info: ModelInfo
 
     def __init__(self, path: Path, config: Config, state: State) -> None:
         self._path, self._config = path, config
@@ -55,6 +57,7 @@ class Lifecycle:
         self._language: Language | None = None
         self._weights: _Weights | None = None
         self._engine: Engine | None = None
+        self._runners: list[Runner] = []
         self._load_times: list[float] = []
         with ModelFile(path) as file:
             self._read_header(file)
@@ -67,6 +70,14 @@ class Lifecycle:
             except BaseException:
                 self.unload()
                 raise
+
+    @property
+    def info(self) -> ModelInfo:
+        """A default cache budget moves as other models come and go."""
+        limits = [getattr(runner, "cache_bytes", None) for runner in self._runners]
+        if not limits or None in limits or self._settings.cache_bytes:
+            return self._info
+        return dataclasses.replace(self._info, cache_bytes=sum(filter(None, limits)))
 
     @property
     def state(self) -> State:
@@ -103,9 +114,10 @@ class Lifecycle:
             if self._weights is None:
                 raise StateError("a cold model cannot be activated; call warm() first")
             if self._engine is None:
-                with self._timed("activated"):
+                with self._timed("activated"), _activating():
                     engine = self._engine = self._start_engine(self._weights)
-                self.info = dataclasses.replace(self.info, context_length=engine.context_length)
+                    budgets.rebalance()
+                self._info = dataclasses.replace(self._info, context_length=engine.context_length)
                 self._when_dropped = weakref.finalize(self, engine.close_soon)
 
     def deactivate(self) -> None:
@@ -113,7 +125,7 @@ class Lifecycle:
             if self._engine:
                 self._engine.close()
                 self._when_dropped.detach()
-                self._engine = None
+                self._engine, self._runners = None, []
 
     def unload(self) -> None:
         with self._lock():
@@ -125,6 +137,7 @@ class Lifecycle:
                 if weights.draft:
                     weights.draft.close()
                 gc.collect()  # finished requests and compiled grammars hold the tokenizer in cycles
+                budgets.rebalance()
 
     @contextmanager
     def _timed(self, done: str) -> Iterator[None]:
@@ -136,6 +149,7 @@ class Lifecycle:
 
     @contextmanager
     def _reopened(self) -> Iterator[ModelFile]:
+        repair(self._path, self._config.progress)
         with ModelFile(self._path) as file:
             if file.fingerprint != self._fingerprint:  # replaced since it was last read
                 self._read_header(file)
@@ -153,7 +167,7 @@ class Lifecycle:
             facts = with_backend(facts, name, description, self._settings)
         except UnsupportedModelError as problem:
             facts = dataclasses.replace(facts, problem=str(problem))
-        self.info, self._fingerprint = facts, file.fingerprint
+        self._info, self._fingerprint = facts, file.fingerprint
 
     def _read_language(self, file: ModelFile) -> Language:
         metadata = file.metadata
@@ -180,15 +194,15 @@ class Lifecycle:
                 with ModelFile(resolve(self._config.draft, self._config.progress)) as draft_file:
                     _check_vocabularies(file, draft_file)
                     plain = dataclasses.replace(self._settings, adapters={})
-                    name, draft_provider, small = registry.choose(self._config.backend, draft_file, plain)
-                    lazy = name == self.info.backend == "native"
-                    settings, draft_settings = _divide_cache(self._settings, self.info, small, lazy)
+                    _, draft_provider, small = registry.choose(self._config.backend, draft_file, plain)
+                    settings, draft_settings = _divide_cache(self._settings, description, small)
                     backend = _load_weights(provider, file, description, settings)
                     on_failure.callback(backend.close)
                     draft = _load_weights(draft_provider, draft_file, small, draft_settings)
                     weights = _Weights(backend, draft, min(small.vocab_size, description.vocab_size))
             on_failure.pop_all()
         self._language, self._weights = language, weights
+        budgets.rebalance()
 
     def _start_engine(self, weights: _Weights) -> Engine:
         config, draft = self._config, None
@@ -200,13 +214,14 @@ class Lifecycle:
                 on_failure.callback(draft.runner.close)
             engine = Engine(runner, prefix_cache=config.prefix_cache, speculate=config.speculate, draft=draft)
             on_failure.pop_all()
+        self._runners = [runner, draft.runner] if draft else [runner]
         return engine
 
 
 def _load_weights(provider: Provider, file: ModelFile, description: Description, settings: Settings) -> Backend:
     """Refuses weights or a context that cannot fit before reading anything."""
     if settings.device == "cpu":
-        require_memory(description.weight_bytes, f"the weights of {file.path.name}")
+        require_memory(description.weight_bytes, f"the weights of {file.path.name}", SMALLER_WEIGHTS)
     if settings.context_length:
         plan_cache(settings, description)
     return provider.load(file, settings)
@@ -219,17 +234,13 @@ def _check_vocabularies(file: ModelFile, draft: ModelFile) -> None:
         raise InvalidRequestError(f"the draft model {draft.path} has a different vocabulary from {file.path}")
 
 
-def _divide_cache(settings: Settings, target: ModelInfo, draft: Description, lazy: bool) -> tuple[Settings, Settings]:
-    """Shares the budget so that both models hold the same number of tokens.
-
-    Unless both commit memory as they use it (`lazy`), a default budget stays unstated: stating it would allocate it.
-    """
+def _divide_cache(settings: Settings, target: Description, draft: Description) -> tuple[Settings, Settings]:
+    """Shares a stated budget so that both hold the same number of tokens. Default ones fit together as they are."""
     plain = dataclasses.replace(settings, adapters={})
-    if settings.cache_bytes is None and not lazy:
+    if settings.cache_bytes is None:
         return settings, plain
     ours, theirs = max(target.cache_bytes_per_token, 1), max(draft.cache_bytes_per_token, 1)
-    least = 1 if settings.cache_bytes else settings.context_length or 1
-    tokens = max(target.cache_bytes // (ours + theirs), least)
+    tokens = max(settings.cache_bytes // (ours + theirs), 1)
     return (
         dataclasses.replace(settings, cache_bytes=tokens * ours),
         dataclasses.replace(plain, cache_bytes=tokens * theirs),

@@ -28,5 +28,5 @@ def test_the_context_and_the_pool(settings, plan):
 
 
 def test_a_context_that_cannot_fit_is_refused_with_the_figures():
-    with pytest.raises(OutOfMemoryError, match=r"2000 tokens.*2,000.0 MiB.*1,000.0 MiB"):
+    with pytest.raises(OutOfMemoryError, match=r"2000 tokens.*2,000.0 MiB.*1,000.0 MiB.*lower context_length"):
         plan_cache(Settings(threads=1, context_length=2000), MODEL)

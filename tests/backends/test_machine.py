@@ -62,3 +62,16 @@ def test_the_first_hierarchy_as_a_container_sees_it(system):
         }
     )
     assert (machine.default_threads(root), machine.available_bytes(root)) == (1, 3 * GIB)
+
+
+@pytest.mark.parametrize(("high", "maximum"), [(3 * GIB, "max"), (3 * GIB, 8 * GIB), ("max", 3 * GIB)])
+def test_the_lower_of_a_group_s_two_limits_counts(system, high, maximum):
+    group = {"memory.high": high, "memory.max": maximum, "memory.current": GIB}
+    root = system({"proc/self/cgroup": "0::/"} | {f"sys/fs/cgroup/{name}": text for name, text in group.items()})
+    assert machine.available_bytes(root) == 2 * GIB
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="a setting of Linux")
+def test_a_kernel_that_never_overcommits(system):
+    meminfo = f"CommitLimit: {3 << 20} kB\nCommitted_AS: {1 << 20} kB"
+    assert machine.reservable_bytes(system({"proc/sys/vm/overcommit_memory": 2, "proc/meminfo": meminfo})) == 2 * GIB

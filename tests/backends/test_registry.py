@@ -40,16 +40,16 @@ def test_auto_prefers_the_native_backend(tiny_model):
 
 
 def test_without_the_extra_a_refusal_names_it(tiny_model, without_the_extra):
-    with pytest.raises(UnsupportedModelError, match=r"mamba.*ingle\[llama-cpp\]"):
+    with pytest.raises(UnsupportedModelError, match=r"mamba.*pip install llama-cpp-python=="):
         choose("auto", tiny_model("mamba"))
-    with pytest.raises(UnsupportedModelError, match=r"ingle\[llama-cpp\]"):
+    with pytest.raises(UnsupportedModelError, match=r"pip install llama-cpp-python=="):
         choose("auto", tiny_model("llama"), device="gpu")
 
 
 def test_an_unknown_vocabulary_names_the_extra(tmp_path):
     with (
         ModelFile(tiny_files.write_model(tmp_path / "model.gguf", "llama", "unheard-of")) as file,
-        pytest.raises(UnsupportedModelError, match=r"unheard-of.*ingle\[llama-cpp\]"),
+        pytest.raises(UnsupportedModelError, match=r"unheard-of.*pip install llama-cpp-python=="),
     ):
         registry.load_tokenizer(registry.find("native"), file)
 

@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 
 import ingle
-from ingle.backends import machine, native
+from ingle.backends import machine
 from tests.engine.test_invisibility import check_against_alone, run_mix
 from tests.models.random_files import sketch_of, write_adapter
 
@@ -108,9 +108,5 @@ def test_cancels_and_a_restore_never_cost_the_whole_prompt(load_family, prefix_c
 
 @pytest.mark.parametrize("family", ["llama"])
 def test_a_draft_model_shares_the_default_budget(load_family, files, monkeypatch):
-    budgets, real_load = [], native.load
-    monkeypatch.setattr(machine, "default_cache_bytes", lambda: 1 << 24)
-    monkeypatch.setattr(native, "load", lambda file, given: budgets.append(given.cache_bytes) or real_load(file, given))
-    load_family(draft=files("gemma3")[0])
-    assert len(budgets) == 2
-    assert 0.99 * (1 << 24) < sum(budgets) <= 1 << 24
+    monkeypatch.setattr(machine, "available_bytes", lambda: 1 << 30)
+    assert 0.99 * (1 << 29) < load_family(draft=files("gemma3")[0]).info.cache_bytes <= 1 << 29

@@ -2,12 +2,11 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-
-CACHE_SHARE = 0.5  # of the available memory, for the state of all sequences of one model
 
 
 def default_threads(root: Path = Path("/")) -> int:
@@ -16,12 +15,13 @@ def default_threads(root: Path = Path("/")) -> int:
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    """The memory that can be taken now without swapping or passing a cgroup's limit."""
-    return max(0, min([psutil.virtual_memory().available, *_memory_headrooms(root)]))
+    """The memory that can be taken now without swapping or passing a limit of the process or its cgroups."""
+    return max(0, min(psutil.virtual_memory().available, reservable_bytes(root), *_memory_headrooms(root)))
 
 
-def default_cache_bytes() -> int:
-    return int(available_bytes() * CACHE_SHARE)
+def reservable_bytes(root: Path = Path("/")) -> int:
+    """What can still be mapped, touched or not: under `ulimit -v`, `ulimit -d`, or a kernel that never overcommits."""
+    return max(0, min(_address_headrooms(root), default=sys.maxsize))
 
 
 def _physical_cores(root: Path) -> int:
@@ -42,13 +42,27 @@ def _cpu_quotas(root: Path) -> Iterator[float]:
 
 def _memory_headrooms(root: Path) -> Iterator[int]:
     for group in _cgroups(root, "memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        # Past memory.high a process is not killed, but is slowed almost to a stop.
+        limits = (_read(group / f"memory.{name}") for name in ("max", "high", "limit_in_bytes"))
+        limit = min((int(text) for text in limits if text.isdigit()), default=None)
         used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
-        if limit.isdigit() and used.isdigit():
+        if limit is not None and used.isdigit():
             counters = dict(line.split() for line in _read(group / "memory.stat").splitlines())
             # Usage includes cached file pages, which the kernel drops before it enforces the limit.
             cached = (counters.get(f"total_{name}", counters.get(name, 0)) for name in ("active_file", "inactive_file"))
-            yield int(limit) - int(used) + sum(map(int, cached))
+            yield limit - int(used) + sum(map(int, cached))
+
+
+def _address_headrooms(root: Path) -> Iterator[int]:
+    if sys.platform != "linux":
+        return
+    process = psutil.Process()
+    for resource, usage in ((psutil.RLIMIT_AS, "vms"), (psutil.RLIMIT_DATA, "data")):
+        if (limit := process.rlimit(resource)[0]) != psutil.RLIM_INFINITY:
+            yield limit - getattr(process.memory_info(), usage)
+    if _read(root / "proc/sys/vm/overcommit_memory") == "2":
+        kibibytes = dict(line.split()[:2] for line in _read(root / "proc/meminfo").splitlines())
+        yield (int(kibibytes["CommitLimit:"]) - int(kibibytes["Committed_AS:"])) * 1024
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

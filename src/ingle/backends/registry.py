@@ -57,7 +57,9 @@ def load_tokenizer(provider: Provider, file: ModelFile) -> Tokenizer:
         return Tokenizer.from_metadata(file.metadata)
     except UnsupportedModelError as refusal:
         if not hasattr(provider, "plain_encoder"):
+            from ingle.backends.llama_cpp.library import INSTALL
+
             raise UnsupportedModelError(
-                f'{refusal}; backend="llama.cpp", from the extra ingle[llama-cpp], knows more vocabularies'
+                f'{refusal}; backend="llama.cpp" knows more vocabularies, and needs {INSTALL}'
             ) from refusal
         return Tokenizer.from_metadata(file.metadata, encode_plain=provider.plain_encoder(file))

@@ -5,7 +5,7 @@ import dataclasses
 from rich.filesize import decimal
 
 from ingle import ModelInfo, OutOfMemoryError
-from ingle.backends.limits import plan_cache, require_memory
+from ingle.backends.limits import SMALLER_WEIGHTS, plan_cache, require_memory
 from ingle.backends.protocol import Description, Settings
 from ingle.cli import terminal
 from ingle.cli.flags import NO_MODEL_FLAGS, ModelFlags, Source, Switch
@@ -58,9 +58,9 @@ def _lack_of_memory(facts: ModelInfo, flags: ModelFlags) -> str | None:
     try:
         plan_cache(settings, description)
         if facts.backend == "native":  # others may map the file, or offload it
-            require_memory(facts.weight_bytes, "the weights")
+            require_memory(facts.weight_bytes, "the weights", SMALLER_WEIGHTS)
             if flags.context_length:  # a default one shrinks to what the weights leave
-                require_memory(facts.memory_bytes, "the weights and the context")
+                require_memory(facts.memory_bytes, "the weights and the context", "lower context_length")
     except OutOfMemoryError as error:
         return str(error)
     return None

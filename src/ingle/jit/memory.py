@@ -29,7 +29,10 @@ class Block:
         try:
             mapping = mmap.mmap(-1, round_up(size + SLACK, HUGE_PAGE) + HUGE_PAGE, **private)
         except (OSError, OverflowError) as error:
-            raise OutOfMemoryError(f"The system will not reserve {size:,} bytes: {error}") from error
+            raise OutOfMemoryError(
+                f"the system will not reserve {size:,} bytes ({error}); "
+                "lower cache_bytes, context_length or batch_size, or raise the limit of `ulimit -v`"
+            ) from error
         if sys.platform == "linux":
             with suppress(OSError):  # a kernel built without huge pages
                 mapping.madvise(mmap.MADV_HUGEPAGE)
@@ -46,10 +49,12 @@ class Block:
     def lock(self) -> None:
         """Keeps it out of swap."""
         if os.name != "posix":
-            raise OutOfMemoryError("mlock is not available on this system")
+            raise OutOfMemoryError("mlock is not available on this system; leave it off")
         if ctypes.CDLL(None, use_errno=True).mlock(ctypes.c_void_p(self.address), ctypes.c_size_t(self.bytes.size)):
             reason = os.strerror(ctypes.get_errno())
-            raise OutOfMemoryError(f"mlock of {self.bytes.size:,} bytes failed ({reason}); see `ulimit -l`")
+            raise OutOfMemoryError(
+                f"mlock of {self.bytes.size:,} bytes failed ({reason}); raise `ulimit -l`, or leave mlock off"
+            )
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """What llama.cpp makes of a file, and the warm model."""
 
 import ctypes
-import hashlib
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ingle.backends.fingerprints import state_fingerprint
 from ingle.backends.llama_cpp.library import BINDINGS_VERSION, bindings
 from ingle.backends.llama_cpp.runner import LlamaRunner
 from ingle.backends.llama_cpp.weights import Weights
@@ -36,7 +37,8 @@ class LlamaBackend:
     def __init__(self, file: ModelFile, settings: Settings) -> None:
         llama = bindings()
         self._path, self._settings = file.path, settings
-        self._files = self._identify_files()
+        self._files = [file, *(_checked(path) for _, path in sorted(settings.adapters.items()))]
+        self._long_rope = "rope_factors_long.weight" in file.tensors
         if settings.device == "cpu":
             # Read and not mapped, so that a file that later shrinks cannot crash the process.
             mode = llama.LLAMA_LOAD_MODE_MLOCK if settings.mlock else llama.LLAMA_LOAD_MODE_NONE
@@ -48,28 +50,30 @@ class LlamaBackend:
 
     def activate(self) -> LlamaRunner:
         settings = self._settings
-        state_layout = (BINDINGS_VERSION, self._files, settings.device, settings.flash_attention)
-        fingerprint = hashlib.sha256(repr(("llama.cpp", state_layout)).encode()).hexdigest()
         with ExitStack() as owned:
             weights = self._host if settings.device == "cpu" else owned.enter_context(closing(self._upload()))
-            return LlamaRunner(weights, settings, self._description, fingerprint, owned)
+            return LlamaRunner(weights, settings, self._description, self._fingerprint, owned)
 
     def close(self) -> None:
         self._host.close()
 
     def _upload(self) -> Weights:
-        if self._identify_files() != self._files:
+        if any(_checked(file.path).fingerprint != file.fingerprint for file in self._files):
             raise ModelFileError(f"{self._path} or an adapter changed while the model was warm: unload it first")
         layers = self._settings.gpu_layers
         return Weights(self._path, self._settings.adapters, n_gpu_layers=-1 if layers is None else layers)
 
-    def _identify_files(self) -> list[tuple[str, str]]:
-        """Also passes each adapter's header through our own checks before llama.cpp reads it."""
-        fingerprints = []
-        for name, path in [("", self._path), *sorted(self._settings.adapters.items())]:
-            with ModelFile(path) as file:
-                fingerprints.append((name, file.fingerprint))
-        return fingerprints
+    def _fingerprint(self, cells: int) -> str:
+        settings = self._settings
+        layout = BINDINGS_VERSION, sorted(settings.adapters), settings.device, settings.flash_attention
+        # The size of the cache decides between LongRoPE's two sets of factors.
+        return state_fingerprint(self._files, "llama.cpp", layout, self._long_rope and cells)
+
+
+def _checked(path: Path) -> ModelFile:
+    """Passes a header through our own checks before llama.cpp reads it. The result is closed."""
+    with ModelFile(path) as file:
+        return file
 
 
 def _check_settings(file: ModelFile, settings: Settings) -> None:

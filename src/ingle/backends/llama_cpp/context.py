@@ -25,7 +25,11 @@ def open_context(weights: Weights, settings: Settings, description: Description,
     """Only an attempt tells what a GPU holds, so a size that the user left open is halved until it fits."""
     cells = min(cells, _SLOTS * length if settings.cache_bytes else max(length, _DEFAULT_CELLS))
     if settings.device == "cpu":
-        require_memory(cells * description.cache_bytes_per_token, f"a cache of {cells} tokens")
+        require_memory(
+            cells * description.cache_bytes_per_token,
+            f"a cache of {cells} tokens",
+            "lower cache_bytes or context_length",
+        )
     while True:
         try:
             return Context(weights, settings, cells)

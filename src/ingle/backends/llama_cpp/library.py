@@ -11,6 +11,7 @@ from ingle.errors import UnsupportedModelError
 
 # The bindings mirror C structures that change between releases, so no other release is safe to call.
 BINDINGS_VERSION = "0.3.38"
+INSTALL = f"`pip install llama-cpp-python=={BINDINGS_VERSION}`"
 
 logger = logging.getLogger("ingle.llama_cpp")
 
@@ -24,12 +25,11 @@ def bindings() -> Any:
         import llama_cpp
     except (ImportError, OSError, RuntimeError) as error:
         raise UnsupportedModelError(
-            f"the llama.cpp backend, for GPUs and more architectures, needs `pip install 'ingle[llama-cpp]'` ({error})"
+            f"the llama.cpp backend, for GPUs and more architectures, needs {INSTALL} ({error})"
         ) from error
     if llama_cpp.__version__ != BINDINGS_VERSION:
         raise UnsupportedModelError(
-            f"the llama.cpp backend needs llama-cpp-python {BINDINGS_VERSION}, not {llama_cpp.__version__}: "
-            "`pip install 'ingle[llama-cpp]'`"
+            f"the llama.cpp backend needs llama-cpp-python {BINDINGS_VERSION}, not {llama_cpp.__version__}: {INSTALL}"
         )
     llama_cpp.llama_log_set(_log_callback(llama_cpp), None)
     llama_cpp.llama_backend_init()

@@ -2,9 +2,10 @@
 
 import struct
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count
 from typing import NamedTuple
 
@@ -44,12 +45,17 @@ class _Sequence:
 
 
 class LlamaRunner:
-    """Takes over what `owned` holds, and closes it last."""
+    """Takes over what `owned` holds, and closes it last. `fingerprint` is given the number of cells."""
 
     def __init__(
-        self, weights: Weights, settings: Settings, description: Description, fingerprint: str, owned: ExitStack
+        self,
+        weights: Weights,
+        settings: Settings,
+        description: Description,
+        fingerprint: Callable[[int], str],
+        owned: ExitStack,
     ) -> None:
-        self.fingerprint = fingerprint
+        self._fingerprint, self.cache_bytes = fingerprint, 0
         self._weights, self._generates = weights, description.generates
         self._sequences: dict[int, _Sequence] = {}
         self._ids = count()
@@ -62,11 +68,16 @@ class LlamaRunner:
             self._context = context = open_context(weights, settings, description, self.context_length, cells)
             owned.callback(context.close)
             self.context_length = min(self.context_length, context.cells)
+            self.cache_bytes = context.cells * description.cache_bytes_per_token
             self.batch_size, self.max_outputs = context.batch_size, context.max_outputs
             self.rewinds_anywhere = not (context.recurrent or context.window)
             self._free_slots = list(range(context.slots))
         self._owned = owned.pop_all()
         self._closed = False
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self._fingerprint(self._context.cells if self._generates else 0)
 
     def create(self, adapters: Mapping[str, float]) -> int:
         if self._closed or not self._generates:

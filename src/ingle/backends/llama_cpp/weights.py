@@ -35,7 +35,9 @@ class Weights:
         self._free.atexit = False  # a thread may still be computing when the interpreter exits
         try:
             if refusals := [reason for reason in reasons if "failed to mlock" in reason]:
-                raise OutOfMemoryError(f"mlock cannot keep the weights in memory: {refusals[0]}")
+                raise OutOfMemoryError(
+                    f"mlock cannot keep the weights in memory: {refusals[0]}; raise `ulimit -l`, or leave mlock off"
+                )
             self.adapters = {name: self._load_adapter(file) for name, file in adapters.items()}
         except BaseException:
             self.close()
@@ -93,7 +95,7 @@ def _failure(what: str, reasons: list[str]) -> Error:
     message = f"{what}: {'; '.join(reasons)}"
     words = " ".join(reasons)
     if "alloc" in words:
-        return OutOfMemoryError(message)
+        return OutOfMemoryError(f"{message}; lower context_length, cache_bytes, batch_size or gpu_layers")
     if any(sign in words for sign in ("unknown", "unsupported", "not supported", "invalid ggml type", "requires")):
         return UnsupportedModelError(message)
     return ModelFileError(message)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from ingle.backends.limits import require_memory
+from ingle.backends.limits import SMALLER_WEIGHTS, require_memory
 from ingle.backends.native.runner import NativeRunner
 from ingle.backends.protocol import API_VERSION, Description, Settings
 from ingle.errors import StateError, UnsupportedModelError
@@ -59,7 +59,7 @@ def load(file: ModelFile, settings: Settings) -> NativeBackend:
 class NativeBackend:
     def __init__(self, net: Network, settings: Settings) -> None:
         graph = net.graph
-        require_memory(graph.weights.region.size, "the weights")
+        require_memory(graph.weights.region.size, "the weights", SMALLER_WEIGHTS)
         self._net, self._settings = net, settings
         kernels = [SERVE, PACK, *(operation.kernel for operation in graph.operations)]
         self._code = library.load(kernels, graph.isa, settings.threads)

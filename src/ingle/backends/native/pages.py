@@ -6,6 +6,7 @@ import mmap
 import numpy as np
 from numpy.typing import NDArray
 
+from ingle.backends.budgets import Budget
 from ingle.backends.protocol import CacheFull
 from ingle.jit.memory import HUGE_PAGE, Block, round_up
 
@@ -68,21 +69,22 @@ class PagePool:
 
 
 class Pools:
-    def __init__(self, budget: int, *sizes: int) -> None:
+    def __init__(self, budget: Budget, *sizes: int) -> None:
         self.budget = budget
-        self.pools = [PagePool(size, size and budget // size) for size in sizes]
+        self.pools = [PagePool(size, size and budget.most // size) for size in sizes]
 
     def _bytes(self, counts: tuple[int, ...]) -> int:
         return sum(count * pool.stride for count, pool in zip(counts, self.pools, strict=True))
 
     def has_room(self, *counts: int) -> bool:
         """For that many more pages from each pool."""
-        return self._bytes(counts) + sum(pool.used_bytes for pool in self.pools) <= self.budget
+        return self._bytes(counts) + sum(pool.used_bytes for pool in self.pools) <= self.budget.limit
 
     def make_room(self, *counts: int) -> None:
         if not self.has_room(*counts):
             raise CacheFull
-        crowded = self._bytes(counts) + sum(pool.committed_bytes for pool in self.pools) > self.budget
+        self.budget.committed = sum(pool.committed_bytes for pool in self.pools)
+        crowded = self._bytes(counts) + self.budget.committed > self.budget.limit
         if crowded and sum(pool.size > 0 for pool in self.pools) > 1:
             for pool in self.pools:
                 pool.return_free_memory()

@@ -1,11 +1,13 @@
 """An active model: turns feeds into the tables of a step, and runs it."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ingle.backends.budgets import Budget
+from ingle.backends.fingerprints import state_fingerprint
 from ingle.backends.limits import check_step, check_tokens, plan_cache, require_memory
 from ingle.backends.native.sequences import Sequences, Stored
 from ingle.backends.protocol import Description, Feed, Settings
@@ -32,16 +34,17 @@ class NativeRunner:
         self.batch_size, self.max_outputs = graph.tokens.capacity, graph.logits.capacity
         self.context_length, pool_tokens = plan_cache(settings, about)
         for_one = Sequences.bytes_for_one(graph, self.context_length)
-        require_memory(for_one + graph.work.size, f"a context of {self.context_length} in steps of {self.batch_size}")
-        budget = settings.cache_bytes or pool_tokens * max(1, about.cache_bytes_per_token)
-        self._sequences = sequences = Sequences(graph, max(budget, for_one))
+        purpose = f"a context of {self.context_length} in steps of {self.batch_size}"
+        require_memory(for_one + graph.work.size, purpose, "lower context_length or batch_size")
+        most = max(settings.cache_bytes or pool_tokens * max(1, about.cache_bytes_per_token), for_one)
+        if not for_one:  # an encoder keeps nothing
+            most = 0
+        self._budget = Budget(most if settings.cache_bytes else for_one, most)
+        self._sequences = sequences = Sequences(graph, self._budget)
         self.rewinds_anywhere = sequences.rewinds_anywhere
         self.checkpoint, self.reachable, self.snapshot = sequences.checkpoint, sequences.reachable, sequences.snapshot
         self.fork, self.trim, self.free = sequences.fork, sequences.trim, sequences.free
-
-        files = [tensors.file.fingerprint for tensors in (net.tensors, *(a.tensors for a in net.adapters))]
-        identity = files, self._adapter_names, graph.isa.name, source_digest(), net.context
-        self.fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()
+        self._source_digest = source_digest("models/*.py", "backends/native/*.py")
 
         self._memory = Memory(graph.work, beside=weights)
         self._step = self._memory.array(graph.step, np.int64, t.STEP_HEADER + self.batch_size * t.FEED_FIELDS)
@@ -50,6 +53,16 @@ class NativeRunner:
         self._logits = self._view(net.logits) if net.logits else None
         self._programs: dict[frozenset[int], Program] = {}
         self._pool = Pool(code[SERVE], settings.threads, graph.scratch_bytes)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        net = self._net
+        files = [tensors.file for tensors in (net.tensors, *(adapter.tensors for adapter in net.adapters))]
+        return state_fingerprint(files, self._adapter_names, net.graph.isa.name, self._source_digest, net.context)
+
+    @property
+    def cache_bytes(self) -> int:
+        return self._budget.limit
 
     def _view(self, rows: Rows) -> NDArray[np.float32]:
         return self._memory.array(rows.place, np.float32, rows.batch.capacity, rows.stride)[:, : rows.width]
@@ -136,7 +149,9 @@ class NativeRunner:
 
     def close(self) -> None:
         self._pool.close()
+        budget = self._budget
         vars(self).clear()  # the last references to the memory
+        budget.release()
 
 
 def _groups(texts: Sequence[Sequence[int]], limit: int) -> list[list[int]]:

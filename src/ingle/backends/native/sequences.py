@@ -8,6 +8,7 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
+from ingle.backends.budgets import Budget
 from ingle.backends.native.pages import PagePool, Pools
 from ingle.backends.protocol import Feed
 from ingle.errors import InvalidRequestError, ModelFileError
@@ -45,7 +46,7 @@ class Stored:
 
 
 class Sequences:
-    def __init__(self, graph: Graph, budget: int) -> None:
+    def __init__(self, graph: Graph, budget: Budget) -> None:
         self._pools = Pools(budget, graph.full_page.size, graph.window_page.size, graph.state.size)
         self._full, self._window, self._state = self._pools.pools
         self._graph = graph
