@@ -72,3 +72,9 @@ def test_a_port_in_use_is_one_line(ingle_command, parrot_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         status, _, err = ingle_command("serve", parrot_path, "--backend", "parrot", "--port", taken.getsockname()[1])
     assert (status, err.count("\n"), "already in use" in err) == (1, 1, True)
+
+
+def test_tokenize_leaves_bytes_out_only_on_request(ingle_command, smollm_path):
+    status, out, err = ingle_command("tokenize", smollm_path, "a\x04")
+    assert (status != 0, out, "U+0004" in err) == (True, "", True)
+    assert ingle_command("tokenize", smollm_path, "a\x04", "--lossy", "--count") == (0, "1\n", "")

@@ -221,7 +221,9 @@ def test_mutated_headers_give_only_typed_errors(path):
                 for tensor in file.tensors.values():
                     file.read_into(tensor, 0, bytearray(tensor.nbytes))
                 tokenizer = Tokenizer.from_metadata(file.metadata)
-                tokenizer.decode([*tokenizer.encode("a A é<s>\n", True, "all"), *range(tokenizer.vocab_size)])
+                tokenizer.decode(
+                    [*tokenizer.encode("a A é<s>\n", True, "all", strict=False), *range(tokenizer.vocab_size)]
+                )
                 loaded += 1
         except Error:
             pass

@@ -69,7 +69,9 @@ def digest_of_llama_cpp(path):
 @pytest.mark.parametrize("kind", KINDS)
 def test_ids_equal_the_record(tmp_path, kind):
     tokenizer = Tokenizer.load(write_vocabulary(tmp_path / "vocabulary.gguf", kind))
-    ours = digest(lambda text, special: tokenizer.encode(text, special, "all" if special else "user_defined"))
+    ours = digest(
+        lambda text, special: tokenizer.encode(text, special, "all" if special else "user_defined", strict=False)
+    )
     assert ours == json.loads(RECORD.read_text())[kind]
     for text in TEXTS[:100]:
         assert tokenizer.decode(tokenizer.encode(text, special="none")).replace("▁", " ") == text.replace("▁", " ")

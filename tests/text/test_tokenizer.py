@@ -1,4 +1,3 @@
-import logging
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -86,19 +85,18 @@ def test_any_text_comes_back(tokenizer, text):
     assert tokenizer.decode(tokenizer.encode(text, special="all")) == text
 
 
-def test_bytes_without_a_token_are_reported_once_without_the_text(make, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("ingle"), "propagate", True)
-    tokenizer = make(tokens=BYTE_TOKENS[:1] + BYTE_TOKENS[2:], token_type=None)
-    assert tokenizer.decode(tokenizer.encode("zq\1 \1\1")) == "zq "
-    assert len(caplog.records) == 1
-    assert "zq" not in caplog.text
+def test_bytes_without_a_token_are_left_out_only_on_request(smollm_path):
+    tokenizer = Tokenizer.load(smollm_path)
+    with pytest.raises(InvalidRequestError, match=r"U\+0004"):
+        tokenizer.encode("\x04")
+    assert tokenizer.encode("a\x04", strict=False) == tokenizer.encode("a")
 
 
 def test_strict_encoding_names_the_characters_without_a_token(make):
     tokenizer = make(tokens=[token for byte, token in enumerate(BYTE_TOKENS) if byte not in (1, 0xF1)], token_type=None)
-    assert tokenizer.decode(tokenizer.encode("a\0é", strict=True)) == "a\0é"
+    assert tokenizer.decode(tokenizer.encode("a\0é")) == "a\0é"
     with pytest.raises(InvalidRequestError, match=r"spell U\+0001, U\+40000:"):
-        tokenizer.encode("a\U00040000 \1", strict=True)
+        tokenizer.encode("a\U00040000 \1")
 
 
 @pytest.mark.parametrize("name", {family: name for name, family in PRE_TOKENIZERS.items()}.values())

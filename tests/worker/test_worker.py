@@ -223,3 +223,10 @@ def test_any_bytes_give_one_specified_record_a_line(worker, data):
     for frame in data.split(b"\n"):
         assert RECORD.fullmatch(ask(worker, frame))
     assert ask(worker, COUNT) == COUNTED
+
+
+@pytest.mark.parametrize("operation", ["count", "encode"])
+def test_text_that_the_vocabulary_cannot_spell_is_rejected(smollm_path, operation):
+    with started(smollm_path) as process:
+        assert ask(process, request(operation, "a\x04")) == REJECTED
+        assert ask(process, COUNT) == COUNTED

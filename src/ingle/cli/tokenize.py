@@ -21,6 +21,7 @@ def tokenize(
     pieces: Switch = False,
     add_special: Switch = False,
     special: Literal["none", "user_defined", "all"] = "all",
+    lossy: Switch = False,
 ) -> None:
     """Show or count the tokens of a text.
 
@@ -31,13 +32,15 @@ def tokenize(
         pieces: Print each id with its text, one to a line.
         add_special: Add the BOS and EOS tokens that the model asks for.
         special: Which special tokens to recognise in the text.
+        lossy: Leave out bytes that have no token, as llama.cpp does. By default they are an error.
     """
     if text is not None and file:
         raise InvalidRequestError("give a text or --file, not both")
     if count and pieces:
         raise InvalidRequestError("give --count or --pieces, not both")
     tokenizer = Tokenizer.load(resolve(model, progress=sys.stderr.isatty()))
-    ids = tokenizer.encode(files.read_text(file or files.STDIN) if text is None else text, add_special, special)
+    text = files.read_text(file or files.STDIN) if text is None else text
+    ids = tokenizer.encode(text, add_special, special, strict=not lossy)
     if count:
         terminal.say(str(len(ids)))
     elif pieces:

@@ -1,6 +1,5 @@
 """Text to token ids and back, from a GGUF file's header alone."""
 
-import logging
 import os
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
@@ -21,8 +20,6 @@ Special = Literal["none", "user_defined", "all"]
 
 _ASCII_BLANKS = " \t\n\v\f\r"
 
-logger = logging.getLogger(__name__)
-
 
 class Tokenizer:
     """A model's tokenizer. Any number of threads may share one."""
@@ -31,7 +28,6 @@ class Tokenizer:
         metadata, model = vocabulary.metadata, vocabulary.model
         self._vocabulary = vocabulary
         self._encode_plain = encode_plain
-        self._warned = False
         self._finder = SpecialFinder(vocabulary.specials)
         self.vocab_size: int = len(vocabulary.spellings)
         self.bos_id: int | None = vocabulary.bos_id
@@ -68,13 +64,13 @@ class Tokenizer:
         return cls(vocabulary, encode_plain or build_encoder(vocabulary))
 
     def encode(
-        self, text: str, add_special: bool = False, special: Special = "user_defined", *, strict: bool = False
+        self, text: str, add_special: bool = False, special: Special = "user_defined", *, strict: bool = True
     ) -> list[int]:
         """The ids of `text`, between the BOS and EOS that the file asks for if `add_special` is true.
 
         `special` says which special tokens are recognised in the text: "none" (for untrusted text),
-        "user_defined" (not control tokens) or "all". A byte that has no token is an error if `strict`, and is
-        otherwise left out, as llama.cpp does.
+        "user_defined" (not control tokens) or "all". A byte that has no token is an error;
+        `strict=False` leaves it out, as llama.cpp does.
         """
         _check_text(text)
         if special == "none":
@@ -125,9 +121,6 @@ class Tokenizer:
             culprits = [c for c in sorted(set(text)) if min(self._encode_plain(c), default=0) < 0]
             names = ", ".join(f"U+{ord(character):04X}" for character in culprits[:16]) or "part of the text"
             raise InvalidRequestError(f"this model's vocabulary cannot spell {names}: remove or escape it")
-        if not self._warned:
-            self._warned = True
-            logger.warning("the vocabulary has no token for some bytes of the text; they are left out of the ids")
         return [token for token in ids if token >= 0]
 
     def _encode(self, text: str, permit: Permit) -> list[int]:

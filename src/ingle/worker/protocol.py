@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Literal
 
+from ingle.errors import InvalidRequestError
 from ingle.text.tokenizer import Tokenizer
 
 PROTOCOL = "bonsai-token-worker-v1"
@@ -63,17 +64,23 @@ class Worker:
             number, operation, payload = _parse(frame)
         except ValueError, RecursionError:
             return _INVALID
-        if isinstance(payload, str):
-            special: Literal["all", "none"] = "all" if self.special_input == "parse" else "none"
-            ids, known = self.tokenizer.encode(payload, self.insert_special == "model", special), True
-        else:
-            ids, known = payload, max(payload, default=0) < self.tokenizer.vocab_size
-        if not known or len(ids) > self.context - self.reserved_output_tokens:
+        ids = self._ids(payload)
+        if ids is None or len(ids) > self.context - self.reserved_output_tokens:
             return b'{"type":"error","id":%d,"code":"rejected_input"}\n' % number
         if operation.startswith("count"):
             return b'{"type":"count","id":%d,"prompt_token_count":%d}\n' % (number, len(ids))
         listed = ",".join(map(str, ids)).encode()
         return b'{"type":"encoded","id":%d,"prompt_token_count":%d,"token_ids":[%b]}\n' % (number, len(ids), listed)
+
+    def _ids(self, payload: str | list[int]) -> list[int] | None:
+        """None if the vocabulary lacks one of the ids, or cannot spell the text."""
+        if not isinstance(payload, str):
+            return payload if max(payload, default=0) < self.tokenizer.vocab_size else None
+        special: Literal["all", "none"] = "all" if self.special_input == "parse" else "none"
+        try:
+            return self.tokenizer.encode(payload, self.insert_special == "model", special)
+        except InvalidRequestError:
+            return None
 
 
 def _unsigned(digits: str) -> int:
