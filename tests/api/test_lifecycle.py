@@ -64,7 +64,7 @@ def test_a_model_that_cannot_run_still_describes_itself_and_counts(load, monkeyp
 @pytest.mark.parametrize(("available", "config"), [(999, {}), (5000, {"context_length": 10**7})])
 def test_what_cannot_fit_is_refused_before_loading(load, monkeypatch, available, config):
     backend = Scripted()
-    monkeypatch.setattr(machine, "available_bytes", lambda: available)
+    monkeypatch.setattr(machine, "physical_bytes", lambda *_: available)
     with pytest.raises(ingle.OutOfMemoryError, match="available"):
         load(backend, **config)
     assert not backend.loaded

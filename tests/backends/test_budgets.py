@@ -17,7 +17,7 @@ MEMORY = 1 << 30
 
 @pytest.fixture
 def load(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "available_bytes", lambda: MEMORY)
+    monkeypatch.setattr(machine, "physical_bytes", lambda *_: MEMORY)
     path = write_model(tmp_path / "model.gguf", "qwen3")
     with ExitStack() as stack:
         monkeypatch.setattr(budgets, "_active", weakref.WeakSet())  # without other tests' models
@@ -63,7 +63,7 @@ def test_a_forked_child_does_not_count_the_caches_that_it_inherited(tmp_path):
     code = f"""
 import os, sys, ingle
 from ingle.backends import machine
-machine.available_bytes = lambda: {MEMORY}
+machine.physical_bytes = lambda *_: {MEMORY}
 model, other = ingle.load(sys.argv[1], threads=1), ingle.load(sys.argv[1], threads=1)
 if not os.fork():
     model.deactivate()

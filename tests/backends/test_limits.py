@@ -11,7 +11,7 @@ MODEL = Description(vocab_size=9, trained_context=400, weight_bytes=0, cache_byt
 
 @pytest.fixture(autouse=True)
 def memory(monkeypatch):
-    monkeypatch.setattr(machine, "available_bytes", lambda: 1000 * MIB)
+    monkeypatch.setattr(machine, "physical_bytes", lambda *_: 1000 * MIB)
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_it_says_when_the_weights_outgrow_the_file(info, tmp_path, type_name, gr
 )
 def test_what_does_not_fit_does_not_run(info, ingle_command, tmp_path, monkeypatch, available, flags, cause):
     path = write_model(tmp_path / "model.gguf", "qwen3")
-    monkeypatch.setattr(machine, "available_bytes", lambda: available)
+    monkeypatch.setattr(machine, "physical_bytes", lambda *_: available)
     rows = info(path, *flags)
     assert (rows["runs here"][:3], cause in rows["runs here"], "memory needed" in rows) == ("no:", True, True)
     assert cause in json.loads(ingle_command("info", path, *flags, "--json")[1])["problem"]

@@ -108,5 +108,5 @@ def test_cancels_and_a_restore_never_cost_the_whole_prompt(load_family, prefix_c
 
 @pytest.mark.parametrize("family", ["llama"])
 def test_a_draft_model_shares_the_default_budget(load_family, files, monkeypatch):
-    monkeypatch.setattr(machine, "available_bytes", lambda: 1 << 30)
+    monkeypatch.setattr(machine, "physical_bytes", lambda *_: 1 << 30)
     assert 0.99 * (1 << 29) < load_family(draft=files("gemma3")[0]).info.cache_bytes <= 1 << 29

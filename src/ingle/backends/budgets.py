@@ -42,14 +42,14 @@ def promised_bytes() -> int:
 
 def default_cache_bytes() -> int:
     """The most that a cache activated now gets by default."""
-    unpromised = max(0, machine.available_bytes() - promised_bytes())
+    unpromised = max(0, machine.physical_bytes() - promised_bytes())
     return int(min(unpromised * _CACHE_SHARE, machine.reservable_bytes() * _ADDRESS_SHARE))
 
 
 def rebalance() -> None:
     """Call it after a model has taken or given back memory."""
     budgets = list(_active)
-    memory = machine.available_bytes() + sum(budget.committed for budget in budgets)
+    memory = machine.physical_bytes() + sum(budget.committed for budget in budgets)
     spare = max(0, int(memory * _CACHE_SHARE) - sum(budget.floor for budget in budgets))
     # Those that can use least come first, so that what they leave goes to the others.
     for done, budget in enumerate(sorted(budgets, key=lambda budget: budget.most - budget.floor)):

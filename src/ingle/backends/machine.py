@@ -15,8 +15,13 @@ def default_threads(root: Path = Path("/")) -> int:
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    """The memory that can be taken now without swapping or passing a limit of the process or its cgroups."""
-    return max(0, min(psutil.virtual_memory().available, reservable_bytes(root), *_memory_headrooms(root)))
+    """The memory that can be both mapped and used now."""
+    return min(physical_bytes(root), reservable_bytes(root))
+
+
+def physical_bytes(root: Path = Path("/")) -> int:
+    """The memory that can be used now without swapping or passing a cgroup's limit."""
+    return max(0, min([psutil.virtual_memory().available, *_memory_headrooms(root)]))
 
 
 def reservable_bytes(root: Path = Path("/")) -> int:

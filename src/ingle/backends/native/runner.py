@@ -37,8 +37,6 @@ class NativeRunner:
         purpose = f"a context of {self.context_length} in steps of {self.batch_size}"
         require_memory(for_one + graph.work.size, purpose, "lower context_length or batch_size")
         most = max(settings.cache_bytes or pool_tokens * max(1, about.cache_bytes_per_token), for_one)
-        if not for_one:  # an encoder keeps nothing
-            most = 0
         self._budget = Budget(most if settings.cache_bytes else for_one, most)
         self._sequences = sequences = Sequences(graph, self._budget)
         self.rewinds_anywhere = sequences.rewinds_anywhere
