@@ -80,6 +80,9 @@ static void tokens(ingle_model *model) {
     CHECK(count == 2);
     OK(ingle_tokenize(model, "<|im_end|>", 10, JSON({"special": "all"}), &result));
     CHECK(!strcmp(document(result), JSON({"token_ids": [2]})));
+    CHECK(ingle_tokenize(model, "\x04", 1, NULL, &result) == INGLE_INVALID_REQUEST);
+    OK(ingle_tokenize(model, "\x04", 1, JSON({"strict": false}), &result));
+    CHECK(!strcmp(document(result), JSON({"token_ids": []})));
     OK(ingle_tokenize(model, "a\0\xf0\x9f\x8c\xb5", 6, NULL, &result));
     OK(ingle_detokenize(model, document(result), &result));
     CHECK(!strcmp(document(result), "{\"text\": \"a\\u0000\xf0\x9f\x8c\xb5\"}"));

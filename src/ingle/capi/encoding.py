@@ -45,9 +45,9 @@ def take(fields: dict[str, Any], name: str) -> Any:
     return fields.pop(name)
 
 
-def take_flag(fields: dict[str, Any], name: str) -> bool:
-    """Removes a field that is false by default."""
-    value = fields.pop(name, False)
+def take_flag(fields: dict[str, Any], name: str, default: bool = False) -> bool:
+    """Removes a field that is true or false."""
+    value = fields.pop(name, default)
     if not isinstance(value, bool):
         raise InvalidRequestError(f"{name} must be true or false")
     return value

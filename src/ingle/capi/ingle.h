@@ -111,7 +111,8 @@ ingle_status ingle_count_tokens(ingle_model *model, const char *text, size_t len
 ingle_status ingle_count_chat_tokens(ingle_model *model, const char *request_json, size_t *count);
 
 /* Gives {"token_ids": [...]}. options_json is null, or has "add_special" (false) and "special": which special
- * tokens are recognised in the text, of "none", "user_defined" (the default) and "all". */
+ * tokens are recognised in the text, of "none", "user_defined" (the default) and "all". A byte that has no token is
+ * INGLE_INVALID_REQUEST, unless "strict" (true) is false, which leaves it out. */
 ingle_status ingle_tokenize(ingle_model *model, const char *text, size_t length, const char *options_json,
                             ingle_result **result);
 

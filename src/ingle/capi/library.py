@@ -104,8 +104,10 @@ class Library:
     def tokenize(self, model: int, text: int, length: int, options_json: int) -> int:
         tokenizer, options = self._model(model).tokenizer, read_object("options_json", options_json, optional=True)
         add_special, special = take_flag(options, "add_special"), options.pop("special", "user_defined")
+        strict = take_flag(options, "strict", default=True)
         refuse_rest(options)
-        return self._result({"token_ids": tokenizer.encode(read_text("text", text, length), add_special, special)})
+        ids = tokenizer.encode(read_text("text", text, length), add_special, special, strict=strict)
+        return self._result({"token_ids": ids})
 
     def detokenize(self, model: int, tokens_json: int) -> int:
         tokenizer, request = self._model(model).tokenizer, read_object("tokens_json", tokens_json)
