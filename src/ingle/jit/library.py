@@ -5,7 +5,6 @@ import hashlib
 import json
 import logging
 import os
-import subprocess
 import sys
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingle.errors import UnsupportedModelError
+from ingle.jit.child import run_module
 from ingle.jit.isa import InstructionSet
 from ingle.storage import cache_dir, replacing
 
@@ -108,12 +108,9 @@ class _Cache:
 def _compile(kernels: list[Kernel], isa: InstructionSet) -> dict[Kernel, bytes]:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     # Numba's own optimiser has nothing to gain before the traced code is linked in.
-    environment |= {"INGLE_ISA": isa.name, "NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    if sys.flags.ignore_environment:
-        environment.pop("PYTHONHOME", None)
-    command = [sys.executable, "-P", "-m", "ingle.jit.compiler", *map(json.dumps, kernels)]
+    environment |= {"INGLE_ISA": isa.name, "NUMBA_OPT": "0"}
     try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment)
+        done = run_module("ingle.jit.compiler", map(json.dumps, kernels), environment)
     except OSError as error:
         raise UnsupportedModelError(f"Cannot start {sys.executable!r} to compile kernels: {error}") from error
     if done.returncode:

@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 import numpy as np
 import pytest
 
+import ingle
 from ingle.backends import llama_cpp as provider
 from ingle.backends import registry
 from ingle.backends.llama_cpp import backend, context, weights
@@ -114,6 +115,13 @@ def test_refusals_are_typed_and_name_the_cause(tiny_model, tmp_path):
         warm(tiny_files.write_model(tmp_path / "b.gguf", "llama", blocks=[tiny_files.ATTENTION]))
     with pytest.raises(ModelFileError, match="not a LoRA adapter"):
         warm(tiny_model("llama"), adapters={"a": tiny_files.write_adapter(tmp_path / "c.gguf", "mamba")})
+
+
+@pytest.mark.parametrize("damage", [{"block_count": 100_000}, {"rope.dimension_count": 4096}])
+def test_a_file_that_would_abort_llama_cpp_is_an_error(tmp_path, monkeypatch, damage):
+    monkeypatch.setitem(tiny_files.PARTICULAR, "gemma2", tiny_files.PARTICULAR["gemma2"] | damage)
+    with pytest.raises(ModelFileError, match=r"llama\.cpp crashes"):
+        ingle.load(tiny_files.write_model(tmp_path / "model.gguf", "gemma2"))
 
 
 def test_a_context_past_the_learned_positions_is_refused(tiny_model):

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ingle.backends.fingerprints import state_fingerprint
 from ingle.backends.llama_cpp.library import BINDINGS_VERSION, bindings
 from ingle.backends.llama_cpp.runner import LlamaRunner
+from ingle.backends.llama_cpp.trial import require_survivable
 from ingle.backends.llama_cpp.weights import Weights
 from ingle.backends.protocol import Description, Settings
 from ingle.errors import InvalidRequestError, ModelFileError, UnsupportedModelError
@@ -22,6 +23,7 @@ _GPU_DEVICE_TYPES = (1, 2)  # of enum ggml_backend_dev_type: discrete and integr
 
 def describe(file: ModelFile, settings: Settings) -> Description:
     _check_settings(file, settings)
+    require_survivable([file], "outline", settings.threads)
     with closing(Weights(file.path, {}, no_alloc=True, load_mode=bindings().LLAMA_LOAD_MODE_NONE)) as outline:
         return _description(outline, file.metadata)
 
@@ -38,6 +40,7 @@ class LlamaBackend:
         llama = bindings()
         self._path, self._settings = file.path, settings
         self._files = [file, *(_checked(path) for _, path in sorted(settings.adapters.items()))]
+        require_survivable(self._files, "run", settings.threads)
         self._long_rope = "rope_factors_long.weight" in file.tensors
         if settings.device == "cpu":
             # Read and not mapped, so that a file that later shrinks cannot crash the process.
