@@ -16,7 +16,8 @@ from tests.parrot import parrot_path  # noqa: F401
 @contextmanager
 def serving(models, **settings):
     """A real server on loopback, and a plain client for it."""
-    server = uvicorn.Server(uvicorn.Config(create_app(models, **settings), log_level="warning", ws="none"))
+    app = create_app(models, **settings)
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none", proxy_headers=False))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         thread = threading.Thread(target=server.run, args=([listener],))

@@ -1,12 +1,13 @@
 import json
 import math
+import time
 
 import numpy as np
 import openai
 import pydantic
 import pytest
 
-from tests.parrot import call_text
+from tests.parrot import Runner, call_text
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 
@@ -132,6 +133,7 @@ def test_fields_that_change_nothing_are_accepted(http):
         ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
         ("responses", {"input": [{"role": "user", "content": "a"}] * 20_001}, "at most 20000"),
         ("embeddings", {"input": "a", "dimensions": 7}, "dimensions"),
+        ("embeddings", {"input": "a", "timeout": 0}, "timeout"),
     ],
 )
 def test_an_unsupported_field_is_named(http, path, body, named):
@@ -152,8 +154,10 @@ def test_too_long_a_prompt_is_a_400_with_both_numbers(openai_client, streamed):
     assert caught.value.code == "context_length_exceeded"
 
 
-def test_an_error_in_mid_stream_reaches_the_client(openai_client):
-    stream = openai_client.chat.completions.create(stream=True, extra_body={"timeout": 0.001}, **saying("a" * 900))
+def test_an_error_in_mid_stream_reaches_the_client(openai_client, monkeypatch):
+    step = Runner.step
+    monkeypatch.setattr(Runner, "step", lambda *args: time.sleep(0.05) or step(*args))
+    stream = openai_client.chat.completions.create(stream=True, extra_body={"timeout": 0.5}, **saying("a" * 900))
     with pytest.raises(openai.APIError, match="timeout"):
         list(stream)
 
@@ -206,6 +210,12 @@ def test_a_response_that_is_cut_short_says_so(openai_client, streamed):
 def test_responses_parse_a_schema(openai_client):
     response = openai_client.responses.parse(model="parrot", input='{"name": "Oslo"}', text_format=City)
     assert response.output_parsed == City(name="Oslo")
+
+
+@pytest.mark.parametrize("thought", ["a", "Zürich 🙂", "🙂 at the start"])
+def test_reasoning_tokens_are_those_generated(openai_client, thought):
+    reply = openai_client.responses.create(model="parrot", input=f"<think>{thought}</think>{thought}")
+    assert reply.usage.output_tokens_details.reasoning_tokens == len(thought.encode())
 
 
 def test_embeddings_in_both_encodings(http):

@@ -1,6 +1,5 @@
 """`ingle serve`."""
 
-import os
 import signal
 import socket
 from collections.abc import Sequence
@@ -11,11 +10,11 @@ import uvicorn
 from cyclopts import Parameter, validators
 
 from ingle import InvalidRequestError, Model
-from ingle.backends.machine import available_bytes
+from ingle.backends.machine import available_bytes, reservable_bytes
 from ingle.cli import terminal
 from ingle.cli.flags import NO_MODEL_FLAGS, ModelFlags, Size, Switch
 from ingle.server.app import MAX_BODY_BYTES, MAX_REQUESTS, create_app
-from ingle.server.guard import is_loopback
+from ingle.server.guard import is_loopback, read_keys
 
 
 def serve(
@@ -36,7 +35,7 @@ def serve(
 
     Args:
         models: Each is a GGUF file, a folder or owner/repo[:QUANT], with NAME= in front to choose its name.
-        host: Any address but loopback needs INGLE_API_KEY or --allow-unauthenticated.
+        host: Any address but loopback needs INGLE_API_KEY (one key to a line) or --allow-unauthenticated.
         port: 0 picks a free one.
         memory_bytes: The budget for all models, such as 8GB. By default, the memory available now.
         keep_warm: Evicted models keep their weights in memory while the budget allows.
@@ -52,7 +51,7 @@ def serve(
     addresses = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
     family, _, _, _, address = addresses[0]
     private = is_loopback(str(address[0]))
-    if not (private or os.environ.get("INGLE_API_KEY") or allow_unauthenticated):
+    if not (private or read_keys(None) or allow_unauthenticated):
         raise InvalidRequestError(
             f"{host} is open to other machines: set INGLE_API_KEY or pass --allow-unauthenticated"
         )
@@ -72,7 +71,10 @@ def serve(
         first = next(iter(named.values()))
         first.warm()
         first.activate()
-        settings = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=drain_seconds)
+        # With proxy headers, any local client could pass for another address, and so reach its cache.
+        settings = uvicorn.Config(
+            app, log_level="warning", ws="none", proxy_headers=False, timeout_graceful_shutdown=drain_seconds
+        )
         server = uvicorn.Server(settings)
         # uvicorn raises the signal again once it has drained. With a handler in place, the exit status is then 0.
         signal.signal(signal.SIGTERM, server.handle_exit)
@@ -90,7 +92,8 @@ def _open(specs: Sequence[str], config: ModelFlags, budget: int, keep_warm: bool
         largest = max(config.open(source).info.weight_bytes for _, source in named)
         if largest >= budget:
             raise InvalidRequestError(f"the weights need {largest:,} bytes, but the memory budget is {budget:,}")
-        cache_bytes = (budget - largest) // (2 * len(specs))
+        # Under `ulimit -v` addresses run out first, as a cache reserves its size for each kind of state.
+        cache_bytes = min(budget - largest, (reservable_bytes() - largest) // 2) // (2 * len(specs))
     models: dict[str, Model] = {}
     for names, source in named:
         if names[0] in models:

@@ -1,7 +1,6 @@
 """The routes, and what stands in front of them."""
 
 import math
-import os
 import time
 from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager
@@ -19,9 +18,10 @@ from starlette.routing import Route
 from ingle import InvalidRequestError, Model, UnsupportedModelError
 from ingle.server.errors import error_response
 from ingle.server.exchange import Endpoint, Service
-from ingle.server.guard import Guard
+from ingle.server.guard import Guard, read_keys
 from ingle.server.metrics import Meters
 from ingle.server.pool import ModelPool, Served
+from ingle.server.workers import Workers
 from ingle.wire.base import Json
 from ingle.wire.endpoints import ENDPOINTS
 from ingle.wire.failures import Failure, Refusal
@@ -33,7 +33,7 @@ MAX_BODY_BYTES = 32 << 20
 def create_app(
     models: Mapping[str, Model],
     *,
-    api_key: str | None = None,
+    api_key: str | Collection[str] | None = None,
     memory_bytes: int | None = None,
     max_requests: int = MAX_REQUESTS,
     max_body_bytes: int = MAX_BODY_BYTES,
@@ -42,8 +42,8 @@ def create_app(
 ) -> Starlette:
     """An app that serves `models` by name. It activates and evicts them, and unloads them when it shuts down.
 
-    `api_key` defaults to INGLE_API_KEY. Without `memory_bytes` no model is evicted. Loopback hosts and origins
-    are always allowed, and "*" allows all.
+    `api_key` is one key or several, and defaults to INGLE_API_KEY. Without `memory_bytes` no model is evicted.
+    Loopback hosts and origins are always allowed, and "*" allows all.
     """
     if not models:
         raise InvalidRequestError("give at least one model to serve")
@@ -51,7 +51,7 @@ def create_app(
         if model.info.problem:
             raise UnsupportedModelError(f"{name}: {model.info.problem}")
     pool = ModelPool(models, math.inf if memory_bytes is None else memory_bytes)
-    service = Service(pool, Meters(pool.served), max_requests, max_body_bytes)
+    service = Service(pool, Meters(pool.served), Workers(max_requests), max_requests, max_body_bytes)
     service.meters.in_flight.set_function(lambda: len(service.in_flight))
     started = int(time.time())
 
@@ -75,8 +75,7 @@ def create_app(
         yield
         await pool.close()
 
-    key = os.environ.get("INGLE_API_KEY") if api_key is None else api_key
-    middleware = [Middleware(Guard, key, allowed_hosts, allowed_origins)]
+    middleware = [Middleware(Guard, read_keys(api_key), allowed_hosts, allowed_origins)]
     if allowed_origins:  # outermost, because a browser's preflight carries no key
         cors = Middleware(CORSMiddleware, allow_origins=list(allowed_origins), allow_methods=["*"], allow_headers=["*"])
         middleware.insert(0, cors)

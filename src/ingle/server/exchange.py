@@ -1,13 +1,13 @@
 """One POST request, from its body to the last byte of the answer or the client's departure."""
 
-import json
 import logging
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext
+import traceback
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import anyio
-from anyio import to_thread
+from anyio.lowlevel import checkpoint
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -15,10 +15,14 @@ from starlette.types import Message, Receive, Scope, Send
 
 import ingle
 from ingle.server.errors import error_response
+from ingle.server.guard import CALLER
 from ingle.server.metrics import Meters
 from ingle.server.pool import ModelPool
+from ingle.server.running import Run, ended
+from ingle.server.workers import Work, Workers
 from ingle.wire.base import Generation, Json, Request, Writer, finished
 from ingle.wire.decoding import parse_json
+from ingle.wire.encoding import dumps, dumps_in_pieces
 from ingle.wire.endpoints import ENDPOINTS
 from ingle.wire.failures import Failure, Refusal
 
@@ -40,9 +44,17 @@ class Service:
 
     pool: ModelPool
     meters: Meters
+    workers: Workers
     max_requests: int
     max_body_bytes: int
     in_flight: set[_Exchange] = field(default_factory=set)
+
+    def is_full(self, caller: str) -> bool:
+        """Counts the new request. One caller's flood must not shut out those who hold less than an equal share."""
+        if len(self.in_flight) <= self.max_requests:
+            return False
+        held = Counter(exchange.caller for exchange in self.in_flight)
+        return held[caller] * len(held) > self.max_requests or len(self.in_flight) > 2 * self.max_requests
 
 
 @dataclass
@@ -63,6 +75,8 @@ class Endpoint:
 
 class _Exchange:
     def __init__(self, endpoint: Endpoint, scope: Scope, receive: Receive, send: Send) -> None:
+        self.caller: str = scope[CALLER]
+        self._arrived = anyio.current_time()
         self._status = _CLIENT_LEFT
         self._service = endpoint.service
         self._path = endpoint.path
@@ -73,7 +87,7 @@ class _Exchange:
 
     async def run(self) -> None:
         try:
-            if len(self._service.in_flight) > self._service.max_requests:
+            if self._service.is_full(self.caller):
                 raise Refusal(429, "queue_full", f"{self._service.max_requests} requests are already running or queued")
             body = await self._read_body()
         except Refusal as refusal:
@@ -112,7 +126,7 @@ class _Exchange:
     async def _serve(self, body: bytes, exchange: anyio.CancelScope) -> None:
         try:
             try:
-                await self._answer(await to_thread.run_sync(self._parse, body))
+                await self._answer(body)
             except ClientDisconnect:
                 raise
             except Exception as error:
@@ -122,43 +136,55 @@ class _Exchange:
         exchange.cancel()
 
     def _parse(self, body: bytes) -> Request:
-        return ENDPOINTS[self._path].parse(parse_json(body, "the body"))
+        return ENDPOINTS[self._path].parse(parse_json(body, "the body"), self.caller)
 
-    async def _answer(self, request: Request) -> None:
-        pool = self._service.pool
+    async def _answer(self, body: bytes) -> None:
+        pool, work = self._service.pool, Work(self._service.workers, self.caller, len(body))
+        request = await work.run(self._parse, body)
+        if request.may_compile:
+            work.expect_heavy()
         name, model = pool.find(request.model)
-        lease: AbstractAsyncContextManager[None] = pool.lease(model) if request.NEEDS_WEIGHTS else nullcontext()
-        async with lease:
+        with Run(pool, model, work, self._arrived) as run:
             if isinstance(request, Generation):
-                await self._generate(request, model, name)
+                replies = await self._generate(request, run, work, name)
+                for reply in replies:
+                    self._service.meters.observe(model, reply)
+                if self._writer:
+                    await self._send_events(await work.collect(self._writer.end(replies)), end=200)
+                    return
+                document = await work.run(request.respond, replies, name)
             else:
-                await self._respond(await to_thread.run_sync(lambda: _json_response(request.answer(model, name))))
+                document = await run.answer(request, name)
+        pieces = await work.collect(piece.encode() for piece in dumps_in_pieces(document))
+        await self._respond(Response(b"".join(pieces), media_type="application/json"))
 
-    async def _generate(self, request: Generation, model: ingle.Model, name: str) -> None:
-        with ExitStack() as cleanup:
-            streams = await to_thread.run_sync(request.start, model, cleanup)
-            if request.stream:
-                await self._relay(request.writer(name), streams)
-            replies = [finished(await stream) for stream in streams]
-        for reply in replies:
-            self._service.meters.observe(model, reply)
-        if self._writer:
-            await self._send_events(self._writer.end(replies), end=200)
-        else:
-            await self._respond(await to_thread.run_sync(lambda: _json_response(request.respond(replies, name))))
+    async def _generate(self, request: Generation, run: Run, work: Work, name: str) -> list[ingle.Reply]:
+        replies: list[ingle.Reply] = []
+        async with run.generate(request) as streams:
+            async for stream in streams:
+                if request.stream:
+                    await self._relay(self._writer or await self._begin(request, name, stream), len(replies), stream)
+                await ended(stream)
+                replies.append(await work.run(_whole_reply, stream))
+        return replies
 
-    async def _relay(self, writer: Writer, streams: Sequence[ingle.Stream]) -> None:
+    async def _begin(self, request: Generation, name: str, first: ingle.Stream) -> Writer:
+        writer = request.writer(name)
         await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM})
         self._writer = writer
-        await self._send_events(writer.begin(sum(stream.prompt_tokens for stream in streams)))
-        for index, stream in enumerate(streams):
-            async for event in stream.events():
-                await self._send_events(writer.push(index, event))
+        await self._send_events(writer.begin(first.prompt_tokens))
+        return writer
+
+    async def _relay(self, writer: Writer, index: int, stream: ingle.Stream) -> None:
+        async for event in stream.events():
+            await self._send_events(writer.push(index, event))
+            await checkpoint()  # neither call lets other requests run while there is a backlog
 
     async def _fail(self, error: Exception) -> None:
         failure = Failure.of(error)
         if failure.status >= 500:
-            _log.error("%s failed: %s", self._path, failure.message, exc_info=not isinstance(error, ingle.Error))
+            origin = _origin(error) if failure.code == "internal_error" else ""
+            _log.error("%s failed: %s%s", self._path, failure.message, origin)
         if self._writer:
             await self._send_events([self._writer.fail(error)], end=failure.status)
         else:
@@ -172,7 +198,7 @@ class _Exchange:
         """`end` closes the response, and is the status that it counts as."""
         assert self._writer
         mark = self._writer.END_MARK
-        lines = [("" if mark else f"event: {event['type']}\n") + f"data: {_dumps(event)}\n\n" for event in events]
+        lines = [("" if mark else f"event: {event['type']}\n") + f"data: {dumps(event)}\n\n" for event in events]
         if end:
             self._status = end
             lines += [f"data: {mark}\n\n"] if mark else []
@@ -188,10 +214,11 @@ class _Exchange:
             raise ClientDisconnect from error
 
 
-def _dumps(value: Json) -> str:
-    """ASCII, so that no character of a reply can pass for a line end or reach a terminal as a control code."""
-    return json.dumps(value, separators=(",", ":"))
+def _whole_reply(stream: ingle.Stream) -> ingle.Reply:
+    return finished(stream.reply)
 
 
-def _json_response(value: Json) -> Response:
-    return Response(_dumps(value), media_type="application/json")
+def _origin(error: BaseException) -> str:
+    """A traceback without the error's message, which may quote a prompt."""
+    cause = error.__cause__ or error
+    return f"\n{''.join(traceback.format_tb(cause.__traceback__))}{type(cause).__name__}"

@@ -2,11 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import NamedTuple
-
-from anyio import to_thread
 
 from ingle import Model, OutOfMemoryError, State
 from ingle.wire.failures import Refusal
@@ -23,6 +22,7 @@ class _Slot:
         self.idle = asyncio.Event()
         self.idle.set()
         self.last_used = 0.0
+        self.reader = ThreadPoolExecutor(1, "ingle-reader")
 
     @property
     def bytes(self) -> int:
@@ -45,6 +45,7 @@ class ModelPool:
         self._names = dict(models)
         self._slots: dict[Model, _Slot] = {}
         self._changing = asyncio.Lock()  # first come, first served, so a busy model cannot starve a waiting one
+        self._loader = ThreadPoolExecutor(1, "ingle-loader")
         for name, model in models.items():
             slot = self._slots.setdefault(model, _Slot(name, model))
             if slot.active_bytes > memory_bytes:
@@ -67,14 +68,21 @@ class ModelPool:
             raise Refusal(400 if name is None else 404, "model_not_found", f"{problem}; this server has: {choices}")
         return Served(name, self._names[name])
 
+    async def read_tokenizer(self, model: Model) -> None:
+        """A cold model's tokenizer comes from disk, and only after any load that is under way."""
+        if model.state is State.COLD:
+            await asyncio.wrap_future(self._slots[model].reader.submit(lambda: model.tokenizer))
+
     @asynccontextmanager
     async def lease(self, model: Model) -> AsyncIterator[None]:
         """The model is active throughout the block."""
         slot = self._slots[model]
         if not (slot.admitting and model.state is State.ACTIVE):
             async with self._changing:
+                await self._change(lambda: None)  # a change whose request has left may still be under way
                 await self._make_room(slot)
-                await to_thread.run_sync(_activate, model)
+                await self._change(model.warm)
+                await self._change(model.activate)
                 slot.admitting = True
         slot.users += 1
         slot.idle.clear()
@@ -88,7 +96,11 @@ class ModelPool:
 
     async def close(self) -> None:
         for model in self._slots:
-            await to_thread.run_sync(model.unload)
+            await self._change(model.unload)
+
+    async def _change(self, change: Callable[[], None]) -> None:
+        """Changes run one at a time. A cancelled wait ends at once, and leaves a running change to finish."""
+        await asyncio.wrap_future(self._loader.submit(change))
 
     async def _make_room(self, wanted: _Slot) -> None:
         others = [slot for slot in self._slots.values() if slot is not wanted]
@@ -98,14 +110,9 @@ class ModelPool:
             await victim.idle.wait()
             model = victim.model
             stays_warm = model.config.keep_warm and model.state is State.ACTIVE
-            await to_thread.run_sync(model.deactivate if stays_warm else model.unload)
+            await self._change(model.deactivate if stays_warm else model.unload)
 
 
 def _eviction_order(slot: _Slot) -> tuple[bool, bool, float]:
     """Warm weights go only when no active model is left to evict. Idle before busy, then least recently used."""
     return slot.model.state is State.WARM, slot.users > 0, slot.last_used
-
-
-def _activate(model: Model) -> None:
-    model.warm()
-    model.activate()

@@ -1,5 +1,7 @@
 """What all requests share: the rule for fields we do not know, and the two ways of being answered."""
 
+import hashlib
+import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -23,10 +25,16 @@ _OPTION_FIELDS = {
     name: name
     for name in (
         "min_tokens", "temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n", "presence_penalty",
-        "frequency_penalty", "logit_bias", "seed", "stop", "stop_token_ids", "include_stop", "ignore_eos", "timeout",
-        "lora", "regex", "grammar", "show_schema",
+        "frequency_penalty", "logit_bias", "seed", "stop", "stop_token_ids", "include_stop", "ignore_eos", "lora",
+        "regex", "grammar", "show_schema",
     )
 } | {"repetition_penalty": "repeat_penalty", "include_stop_str_in_output": "include_stop"}  # fmt: skip
+
+# Fields that say whose request this is. So does `metadata.user_id`.
+_IDENTITY_FIELDS = (
+    "user", "safety_identifier", "cache_salt", "cache_key", "prompt_cache_key", "user_profile_id", "workspace_id",
+)  # fmt: skip
+_GRAMMAR_FIELDS = {"tools", "response_format", "text", "output_config", "regex", "grammar"}
 
 
 class FieldError(InvalidRequestError):
@@ -73,9 +81,32 @@ class Fields(BaseModel):
 
 
 class Request(Fields, ABC):
-    NEEDS_WEIGHTS: ClassVar[bool] = True
-
     model: str | None = None
+    timeout: float | None = Field(default=None, ge=1e-9, le=1e9)
+
+    _cache_key: str | None = None
+
+    @classmethod
+    def parse(cls, body: Any, caller: str | None = None) -> Self:
+        """`caller` is what a server knows of the sender. No field of the body can stand in for it."""
+        identity = {}
+        if isinstance(body, dict):
+            body, metadata = dict(body), body.get("metadata")
+            identity = {name: body.pop(name, None) for name in _IDENTITY_FIELDS}
+            identity["user_id"] = metadata.get("user_id") if isinstance(metadata, dict) else None
+        request = super().parse(body)
+        request._cache_key = _cache_key(identity | {"caller": caller})
+        return request
+
+    @property
+    def engine_options(self) -> Json:
+        """The keywords that generating and embedding share."""
+        return _given(timeout=self.timeout, cache_key=self._cache_key)
+
+    @property
+    def may_compile(self) -> bool:
+        """Whether a grammar may be needed, which can take long however short the request is."""
+        return False
 
     @abstractmethod
     def answer(self, model: Model, name: str) -> Json:
@@ -117,6 +148,14 @@ class Generation(Request):
         sampling = {ours: given[name] for name, ours in _OPTION_FIELDS.items() if given.get(name) is not None}
         return {name: value for name, value in given.items() if name not in _OPTION_FIELDS} | {"sampling": sampling}
 
+    @property
+    def may_compile(self) -> bool:
+        return not _GRAMMAR_FIELDS.isdisjoint((*self.model_fields_set, *self.sampling))
+
+    def check(self, model: Model) -> Iterator[object]:
+        """Raises for any prompt that would be refused after an earlier one had begun. Pauses after each."""
+        yield from ()
+
     @abstractmethod
     def open_streams(self, model: Model) -> Iterator[Stream]: ...
 
@@ -128,15 +167,22 @@ class Generation(Request):
 
     def with_sampling(self, **options: Any) -> Json:
         """The keywords for the model. None leaves an option at the model's default."""
-        return {name: value for name, value in options.items() if value is not None} | self.sampling
-
-    def start(self, model: Model, cleanup: ExitStack) -> list[Stream]:
-        """Blocks while the prompts are prepared. Leaving `cleanup` cancels whatever still runs."""
-        return [cleanup.enter_context(stream) for stream in self.open_streams(model)]
+        return _given(**options) | self.sampling | self.engine_options
 
     def answer(self, model: Model, name: str) -> Json:
         with ExitStack() as cleanup:
-            return self.respond([finished(stream.reply) for stream in self.start(model, cleanup)], name)
+            streams = [cleanup.enter_context(stream) for stream in self.open_streams(model)]
+            return self.respond([finished(stream.reply) for stream in streams], name)
+
+
+def _given(**values: Any) -> Json:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _cache_key(identity: Json) -> str | None:
+    """Equal only where every part is: JSON keeps one part from running into the next."""
+    parts = _given(**identity)
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest() if parts else None
 
 
 def finished(reply: Reply) -> Reply:
@@ -167,8 +213,8 @@ def effort_options(effort: str | None) -> Json:
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
-    function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
-    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+    function = _given(name=name, description=description, parameters=parameters, strict=strict or None)
+    return {"type": "function", "function": function}
 
 
 def new_id(prefix: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from ingle import Event, Logprob, Model, Reply, Stream, Usage
+from ingle import Event, Logprob, Model, Reply, Stream, Usage, prompts
 from ingle.wire.base import (
     MAX_INPUTS,
     FieldError,
@@ -27,10 +27,7 @@ from ingle.wire.failures import Failure
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 # Billing, storage and caching hints that all of OpenAI's generating endpoints take.
-BOOKKEEPING = (
-    "user", "safety_identifier", "metadata", "store", "service_tier",
-    "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
-)  # fmt: skip
+BOOKKEEPING = ("metadata", "store", "service_tier", "prompt_cache_options", "prompt_cache_retention")
 
 
 class SchemaHolder(Fields):
@@ -123,6 +120,14 @@ class Completion(_Choices):
     prompt: Inputs
     max_tokens: int | None = 16
     logprobs: int | None = None
+
+    def check(self, model: Model) -> Iterator[object]:
+        for index, prompt in enumerate(self.prompt[1:], 1):
+            name = f"prompt[{index}]"
+            prompts.check_text(name, prompt, model.context_length)
+            ids = prompts.token_ids(name, prompt, model.tokenizer)
+            prompts.check_length(name, len(ids), model.context_length, reserve=1)
+            yield None
 
     def open_streams(self, model: Model) -> Iterator[Stream]:
         if len(self.prompt) * self.n > MAX_INPUTS:

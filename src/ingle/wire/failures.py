@@ -43,7 +43,8 @@ class Failure(NamedTuple):
     def of(cls, error: Exception) -> Failure:
         if isinstance(error, Refusal):
             return cls(error.status, error.reason, str(error))
-        if not isinstance(error, ingle.Error):
+        if not isinstance(error, ingle.Error) or type(error) is ingle.Error:
+            # An unforeseen error may quote anything, and one failed step ends the requests of several callers.
             return cls(500, "internal_error", f"internal error ({type(error).__name__}); see the server's log")
         status = next((status for kinds, status in _STATUSES if isinstance(error, kinds)), 500)
         return cls(status, error.code, str(error), error.field if isinstance(error, FieldError) else None)

@@ -125,15 +125,7 @@ class OutputConfig(Fields):
 
 
 class _Conversation(Fields):
-    HARMLESS: ClassVar[Iterable[str]] = (
-        "metadata",
-        "service_tier",
-        "speed",
-        "cache_control",
-        "inference_geo",
-        "user_profile_id",
-        "workspace_id",
-    )
+    HARMLESS: ClassVar[Iterable[str]] = ("metadata", "service_tier", "speed", "cache_control", "inference_geo")
     NEUTRAL: ClassVar[Json] = {"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}}
 
     messages: Items[Message] = Field(min_length=1)
@@ -161,7 +153,6 @@ class _Conversation(Fields):
 
 
 class CountTokens(_Conversation, Request):
-    NEEDS_WEIGHTS = False
     HARMLESS = (*_Conversation.HARMLESS, "max_tokens", "stop_sequences", "stream", "temperature", "top_k", "top_p")
 
     def answer(self, model: Model, name: str) -> Json:

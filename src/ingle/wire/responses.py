@@ -1,8 +1,10 @@
 """OpenAI's /v1/responses, stateless: the client sends the whole conversation each time."""
 
+import codecs
 import time
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import accumulate, count
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -161,6 +163,30 @@ def _joined(parts: list[Part]) -> str:
     return "\n".join(part.text for part in parts)
 
 
+def _count_reasoning(reply: Reply, tokenizer: Tokenizer) -> int:
+    """How many of the generated tokens spell the reasoning, which markers or calls may divide into several runs."""
+    rest = reply.reasoning
+    if not rest:
+        return 0
+    decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+    last = len(reply.token_ids) - 1
+    pieces = [decode(tokenizer.token_bytes(token), at == last) for at, token in enumerate(reply.token_ids)]
+    text, ends = "".join(pieces), list(accumulate(map(len, pieces)))
+    tokens, position = 0, 0
+    while length := _longest_start(rest, text, position):
+        start = text.index(rest[:length], position)
+        rest, position = rest[length:], start + length
+        first = bisect_left(ends, start)
+        # A token that ends where the run starts is no part of it. Those after it hold the first character's bytes.
+        tokens += bisect_left(ends, position) - first + (not start or ends[first] > start)
+    return tokens
+
+
+def _longest_start(part: str, text: str, position: int) -> int:
+    """The length of the longest start of `part` that is in `text` from `position` on."""
+    return bisect_left(range(1, len(part) + 1), True, key=lambda length: text.find(part[:length], position) < 0)
+
+
 class _Events(BlockWriter):
     _NAMES: ClassVar = {"text": "output_text", "reasoning": "reasoning_text", "tool_call": "function_call_arguments"}
 
@@ -215,7 +241,7 @@ class _Events(BlockWriter):
 
     def document(self, reply: Reply) -> Json:
         cut_short = reply.finish_reason == "length"
-        reasoning_tokens = min(len(self._tokenizer.encode(reply.reasoning)), reply.usage.completion_tokens)
+        reasoning_tokens = _count_reasoning(reply, self._tokenizer)
         return self._response | {
             "status": "incomplete" if cut_short else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,

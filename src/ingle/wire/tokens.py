@@ -7,8 +7,6 @@ from ingle.wire.base import Json, Request
 
 
 class Tokenize(Request):
-    NEEDS_WEIGHTS = False
-
     content: str = Field(validation_alias=AliasChoices("content", "prompt", "text"))
     add_special: bool = Field(False, validation_alias=AliasChoices("add_special", "add_special_tokens"))
     parse_special: bool = True
@@ -22,8 +20,6 @@ class Tokenize(Request):
 
 
 class Detokenize(Request):
-    NEEDS_WEIGHTS = False
-
     tokens: list[int] = Field(fail_fast=True)
 
     def answer(self, model: Model, name: str) -> Json:
