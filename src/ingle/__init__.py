@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ingle.chat.template import ChatTemplate
     from ingle.config import Config
     from ingle.info import ModelInfo
+    from ingle.job import Job
     from ingle.lifecycle import State
     from ingle.log import configure_logging
     from ingle.model import Model, load
@@ -35,16 +36,17 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
-    "ChatTemplate", "Config", "ContextLengthError", "Error", "Event", "GrammarError", "InvalidRequestError", "Logprob",
-    "Metrics", "Model", "ModelFileError", "ModelInfo", "Options", "OutOfMemoryError", "Reply", "RequestTimeoutError",
-    "Session", "State", "StateError", "Stream", "TemplateError", "Tokenizer", "ToolCall", "UnsupportedModelError",
-    "Usage", "configure_logging", "load",
+    "ChatTemplate", "Config", "ContextLengthError", "Error", "Event", "GrammarError", "InvalidRequestError", "Job",
+    "Logprob", "Metrics", "Model", "ModelFileError", "ModelInfo", "Options", "OutOfMemoryError", "Reply",
+    "RequestTimeoutError", "Session", "State", "StateError", "Stream", "TemplateError", "Tokenizer", "ToolCall",
+    "UnsupportedModelError", "Usage", "configure_logging", "load",
 ]  # fmt: skip
 
 _MODULES = {
     "chat.template": ["ChatTemplate"],
     "config": ["Config"],
     "info": ["ModelInfo"],
+    "job": ["Job"],
     "lifecycle": ["State"],
     "log": ["configure_logging"],
     "model": ["Model", "load"],

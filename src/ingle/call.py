@@ -47,7 +47,7 @@ class Call:
             prepared = self._chat.prepare(messages, self._options)
             self._transcript.parse_with(prepared.new_parser)
             spent = Metrics(template_time=prepared.template_time, tokenize_time=prepared.tokenize_time)
-            self._begin(prepared.token_ids, spent, prepared.new_constraint, keep_control=True)  # the parser's markers
+            self._begin(prepared.token_ids, spent, prepared.new_constraint, True, prepared.preamble_length())
 
         return self._start(prepare, model)
 
@@ -66,10 +66,15 @@ class Call:
         return self._start(prepare, model)
 
     def _begin(
-        self, tokens: list[int], spent: Metrics, new_constraint: Callable[[], Constraint | None], keep_control: bool
+        self,
+        tokens: list[int],
+        spent: Metrics,
+        new_constraint: Callable[[], Constraint | None],
+        keep_control: bool,
+        preamble_length: int = 0,
     ) -> None:
         prompts.check_length("the prompt", len(tokens), self._engine.context_length, reserve=1)
-        self._request.begin(tokens, new_constraint, keep_control)
+        self._request.begin(tokens, new_constraint, keep_control, preamble_length)
         self._transcript.preparation = spent + Metrics(load_time=self._take_load_time())
 
     def _start(self, prepare: Callable[[], None], model: object) -> Stream:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import traceback
 from pathlib import Path
 
 from ingle import checks
@@ -34,6 +35,11 @@ def configure_logging(
         _install(None if logging.getLogger().handlers else logging.StreamHandler())
     if level is not None or logger.level in (logging.NOTSET, _SILENT):
         logger.setLevel(number)
+
+
+def log_failure(message: str, error: BaseException) -> None:
+    """Logs an unforeseen error's type and where it was raised, but not its message, which might quote a prompt."""
+    logger.error("%s: %s\n%s", message, type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
 
 
 def apply_environment() -> None:

@@ -1,7 +1,6 @@
 """The model: one object that any number of threads and tasks may use at once."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,12 +11,13 @@ from ingle import checks, log, prompts
 from ingle.backends.limits import require_memory
 from ingle.call import Call
 from ingle.config import Config, Source
-from ingle.engine import tasks
+from ingle.engine import jobs
 from ingle.engine.loop import Engine
 from ingle.engine.prefix_cache import Pin
 from ingle.errors import StateError, UnsupportedModelError
 from ingle.gguf.sources import resolve
 from ingle.info import ModelInfo
+from ingle.job import Job
 from ingle.lifecycle import Lifecycle, State
 from ingle.options import Options
 from ingle.prompts import Prompt
@@ -91,7 +91,7 @@ class Model:
 
     @property
     def active_requests(self) -> int:
-        """How many requests are running or waiting."""
+        """How many requests and jobs are running or waiting."""
         engine = self._lifecycle.engine
         return engine.active_requests if engine else 0
 
@@ -158,21 +158,45 @@ class Model:
         """How many tokens `embed` would read in all, before any truncation."""
         return sum(len(self._embedding_ids(name, text)) for name, text in _named_texts(texts))
 
-    def logits(self, token_ids: Iterable[int], *, lora: Mapping[str, float] | None = None) -> NDArray[np.float32]:
-        """[len(token_ids), vocabulary]: each row scores the token that would follow."""
+    def logits(self, token_ids: Iterable[int], **options: Any) -> NDArray[np.float32]:
+        """[len(token_ids), vocabulary]: each row scores the token that would follow. See `start_logits`."""
+        return self.start_logits(token_ids, **options).result()
+
+    def embed(self, texts: str | Iterable[Prompt], truncate: bool = False, **options: Any) -> NDArray[np.float32]:
+        """One row of unit length for each text or list of token ids. See `start_embed`."""
+        return self.start_embed(texts, truncate, **options).result()
+
+    def start_logits(
+        self,
+        token_ids: Iterable[int],
+        *,
+        lora: Mapping[str, float] | None = None,
+        timeout: float | None = None,
+        cache_key: str | None = None,
+    ) -> Job[NDArray[np.float32]]:
         engine, width = self._generating_engine(), self.info.vocab_size
-        options = self.options.replace(lora=lora)
+        options = self.options.replace(lora=lora, timeout=timeout, cache_key=cache_key)
         prompts.check_options(options, self.info, width)
         tokens = prompts.checked_ids("token_ids", token_ids, width)
         prompts.check_length("token_ids", len(tokens), engine.context_length)
-        require_memory(len(tokens) * width * 4, f"the logits of {len(tokens)} tokens")
+        require_memory(len(tokens) * width * 4, f"the logits of {len(tokens)} tokens", "ask for fewer tokens")
         out = np.empty((len(tokens), width), np.float32)
-        return engine.run(partial(tasks.logits, tokens=tokens, adapters=options.lora, out=out))
+        job = jobs.Logits(tokens, options.lora, out, owner=options.cache_key, timeout=options.timeout)
+        return Job(job, engine, self)
 
-    def embed(self, texts: str | Iterable[Prompt], truncate: bool = False) -> NDArray[np.float32]:
-        """One row of unit length for each text or list of token ids. `truncate` cuts those that are too long."""
-        engine, inputs = self._active_engine(), []
+    def start_embed(
+        self,
+        texts: str | Iterable[Prompt],
+        truncate: bool = False,
+        *,
+        timeout: float | None = None,
+        cache_key: str | None = None,
+    ) -> Job[NDArray[np.float32]]:
+        """Tokenizes the texts, and returns while they are computed. `truncate` cuts those that are too long."""
+        engine, inputs = self._active_engine(), list[list[int]]()
         limit, tokenizer = engine.context_length, self.tokenizer
+        options = Options(timeout=timeout, cache_key=cache_key)
+        job = jobs.Embedding(inputs, owner=options.cache_key, timeout=options.timeout)  # its time runs from here
         checks.flag("truncate", truncate)
         for name, text in _named_texts(texts):
             if not truncate:
@@ -184,9 +208,7 @@ class Model:
             prompts.check_length(name, len(ids), limit)
             inputs.append(ids)
         prompts.check_length("texts", bool(inputs), limit)
-        rows = engine.run(partial(tasks.embed, texts=inputs))
-        rows /= np.maximum(np.linalg.norm(rows.astype(np.float64), axis=1, keepdims=True), 1e-12)  # cannot overflow
-        return rows
+        return Job(job, engine, self)
 
     def _embedding_ids(self, name: str, text: Prompt) -> list[int]:
         return prompts.token_ids(name, text, self.tokenizer, special="none")

@@ -8,11 +8,12 @@ from os import PathLike
 from typing import Any, NamedTuple, Protocol, Self
 
 from ingle import checks, session_file
-from ingle.engine import tasks
 from ingle.engine.locks import ProcessLock
 from ingle.engine.loop import Engine
 from ingle.engine.prefix_cache import Pin
+from ingle.engine.snapshots import restore_snapshot, take_snapshot
 from ingle.errors import Error, InvalidRequestError, StateError
+from ingle.options import Options
 from ingle.reply import Reply
 from ingle.stream import Stream
 from ingle.transcript import Transcript
@@ -23,6 +24,9 @@ type Said = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 class _Host(Protocol):
     """What a session needs of its model."""
+
+    @property
+    def options(self) -> Options: ...
 
     def _stream_chat(self, messages: list[Message], options: Mapping[str, Any], pin: Pin) -> Stream: ...
 
@@ -92,7 +96,7 @@ class Session:
             self._settle()
             snapshot = None
             if engine := self._model._engine_if_active():
-                snapshot = engine.run(partial(tasks.snapshot, pin=self._pin, likely_next=self._likely_next()))
+                snapshot = engine.run_with_state(partial(take_snapshot, pin=self._pin, likely_next=self._likely_next()))
             session_file.write(target, self._history, snapshot)
 
     def restore(self, path: str | PathLike[str]) -> None:
@@ -104,13 +108,14 @@ class Session:
             self._opening = [message for message in messages[:1] if message.get("role") == "system"]
             engine = self._model._engine_if_active()
             if engine and snapshot:
-                engine.run(partial(tasks.restore, pin=self._pin, saved=snapshot))
+                owner = self._model.options.replace(**self._last_options).cache_key
+                engine.run_with_state(partial(restore_snapshot, pin=self._pin, saved=snapshot, owner=owner))
 
     def close(self) -> None:
         """Cancels a running turn and releases the KV cache. `messages` can still be read."""
         with self._lock():
             if self._turn:
-                self._turn.transcript.request.end("cancelled")
+                self._turn.transcript.request.cancel()
             with suppress(StateError):  # closed already
                 self._settle()
             self._closed = True
@@ -126,9 +131,10 @@ class Session:
         self._release()
 
     def _likely_next(self) -> list[int]:
-        """The prompt of one more question. Templates may write the last turn anew in it, without its reasoning."""
+        """The prompt of one more message. Templates may write the last turn anew in it, without its reasoning."""
+        role = "tool" if self._history and self._history[-1].get("tool_calls") else "user"
         try:
-            return self._model._chat_tokens([*self._history, {"role": "user", "content": "?"}], self._last_options)
+            return self._model._chat_tokens([*self._history, {"role": role, "content": "?"}], self._last_options)
         except Error:  # a history that cannot be continued is still worth saving
             return []
 
@@ -136,7 +142,10 @@ class Session:
         if self._turn is None or not self._turn.transcript.request.done:
             return []
         reply, error = self._turn.transcript.outcome()
-        return [] if error or reply.finish_reason == "cancelled" else [*self._turn.said, reply.message]
+        if error or reply.finish_reason == "cancelled":
+            return []
+        stopped_early = self._turn.transcript.stopped and not (reply.text.strip() or reply.tool_calls)
+        return [*self._turn.said] if stopped_early else [*self._turn.said, reply.message]  # and so no empty turn
 
     def _settle(self) -> None:
         if self._closed:
@@ -145,7 +154,7 @@ class Session:
             return
         transcript = self._turn.transcript
         if transcript.cancelled:  # a dropped stream leaves this to the engine, which may not have got to it
-            transcript.request.end("cancelled")
+            transcript.request.cancel()
         if not transcript.request.done:
             raise StateError("the session's last turn is still running; read it to its end, stop it or cancel it")
         transcript.final = True

@@ -12,7 +12,7 @@ from typing import Any
 
 from ingle import checks
 from ingle.backends.limits import require_memory
-from ingle.engine.tasks import Snapshot
+from ingle.engine.snapshots import Snapshot
 from ingle.errors import InvalidRequestError, ModelFileError
 from ingle.options import Options
 from ingle.storage import replacing

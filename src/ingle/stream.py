@@ -1,18 +1,13 @@
 """A request under way, read with `for` or `async for`."""
 
-import threading
-import time
 from collections.abc import Callable, Generator
-from contextlib import suppress
 from typing import Any, Self
 
 from ingle.engine.locks import ProcessLock
 from ingle.engine.loop import Engine
-from ingle.engine.request import Listeners
+from ingle.engine.work import Listeners
 from ingle.reply import Event, Reply
 from ingle.transcript import Transcript
-
-_POLL_SECONDS = 0.1  # on some systems Ctrl-C cannot interrupt a wait without a limit
 
 
 class Stream:
@@ -24,7 +19,7 @@ class Stream:
     def __init__(self, transcript: Transcript, engine: Engine, model: object) -> None:
         self._transcript, self._request, self._engine = transcript, transcript.request, engine
         self._model = model  # dropping the model would end the stream
-        self._positions = {"text": 0, "events": 0}
+        self._positions = dict[str, int]()  # of each way of iterating that has been used
         self._reading = ProcessLock()
 
     @property
@@ -35,9 +30,10 @@ class Stream:
     @property
     def prompt_tokens(self) -> int:
         """Waits until the prompt has been tokenized, which only a stream started on an event loop may not be yet."""
-        self._engine.check_process()
-        self._request.prompt_known.wait()
-        return len(self._request.prompt)
+        request = self._request
+        while not (request.prompt or request.done):
+            self._wait(request.on_pieces, lambda: bool(request.prompt or request.done))
+        return len(request.prompt)
 
     @property
     def reply(self) -> Reply:
@@ -55,9 +51,12 @@ class Stream:
         return Events(self)
 
     def stop(self) -> None:
-        """Ends generation now. A session keeps the turn so far."""
-        self._transcript.final = True
-        self._request.end("stop")
+        """Ends generation now. The reply, and a session, keep what iterating has given: all, if nobody iterates."""
+        with self._reading():
+            was_final, self._transcript.final = self._transcript.final, True
+            self._request.end("stop")
+            if self._positions and not (was_final or self._transcript.cancelled):
+                self._transcript.keep_only(max(self._positions.values()))
 
     def cancel(self) -> None:
         """Ends generation now. A session forgets the whole turn. Does nothing once the end has been read."""
@@ -138,10 +137,10 @@ class Stream:
         return self._transcript.behind or self._request.done
 
     def _take(self, view: str) -> Event | None:
-        self._transcript.catch_up()
-        events = self._transcript.events
         with self._reading():
-            while self._positions[view] < len(events):
+            self._transcript.catch_up()
+            events = self._transcript.events
+            while self._positions.setdefault(view, 0) < len(events):
                 event = events[self._positions[view]]
                 self._positions[view] += 1
                 if view == "events" or (event.kind == "text" and event.text and not event.choice):
@@ -150,12 +149,8 @@ class Stream:
 
     def _wait(self, listeners: Listeners, ready: Callable[[], bool]) -> None:
         self._engine.check_process()
-        woken = threading.Lock()
-        woken.acquire()
-        listeners.append(woken.release)
         try:
-            while not ready() and not woken.acquire(timeout=_POLL_SECONDS):
-                self._request.end_if_late(time.perf_counter())  # the engine may be in the middle of a long step
+            self._request.wait(listeners, ready)
         except BaseException:  # Ctrl-C. Whether the turn stands is for the `stop` or `cancel` that follows
             self._request.end("stop")
             raise
@@ -164,27 +159,11 @@ class Stream:
         import asyncio  # slow to import, and only those who have imported it get here
 
         self._engine.check_process()
-        loop, woken = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(woken.set)
-
-        listeners.append(wake)
-        if ready():
-            return
-        deadline = self._request.deadline
-        alarm = self._request.options.timeout and loop.call_later(
-            deadline - time.perf_counter(), self._request.end_if_late, deadline
-        )
         try:
-            await woken.wait()
+            await self._request.wait_async(listeners, ready)
         except asyncio.CancelledError:
             self.cancel()
             raise
-        finally:
-            if alarm:
-                alarm.cancel()
 
 
 class Events:

@@ -4,10 +4,12 @@ A `Backend` is a warm model: it holds the weights. A `Runner` is an active one: 
 sequences. Calls on a runner come from one thread at a time.
 """
 
-from collections.abc import Mapping, Sequence
+import ctypes
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,13 +59,20 @@ class CacheFull(Exception):
     """There is no room for this call, and it changed nothing. Free a sequence and try again."""
 
 
+class Interrupted(Exception):
+    """A call was abandoned. Its sequences have grown by tokens that were not computed: trim them back, or free them."""
+
+
 class Runner(Protocol):
     context_length: int  # the most tokens in one sequence; one such sequence always fits when alone
     batch_size: int  # the most tokens in one step
     chunk_unit: int  # prefill is fastest in multiples of this many tokens
     max_outputs: int  # the most rows of logits from one step
     rewinds_anywhere: bool  # every layer keeps all its state, so every length is reachable without checkpoints
-    fingerprint: str  # equal for two runners only if each can `restore` the other's snapshots
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for two runners only if each can `restore` the other's snapshots. Any thread may read it."""
 
     def create(self, adapters: Mapping[str, float]) -> int:
         """A new empty sequence, computed with these LoRA scales for life. May raise `CacheFull`."""
@@ -104,6 +113,21 @@ class Runner(Protocol):
 
     def close(self) -> None:
         """Ends the threads and gives back the memory of all sequences."""
+
+
+# Optional capabilities of a runner. The engine uses those that it finds.
+
+
+@runtime_checkable
+class Interruptible(Protocol):
+    def until(self, stop: ctypes.c_int64) -> AbstractContextManager[None]:
+        """Within the block, computing raises `Interrupted` soon after another thread makes `stop` non-zero."""
+
+
+@runtime_checkable
+class EmbedsInSteps(Protocol):
+    def embed_in_steps(self, text: Sequence[int], step_tokens: int) -> Generator[int, None, NDArray[np.float32]]:
+        """Returns one row of `embed`. Between steps it yields how many tokens were computed: 0 if it lacks room."""
 
 
 class Backend(Protocol):

@@ -133,8 +133,9 @@ class Library:
     def embed(self, model: int, request_json: int) -> int:
         target, request = self._model(model), read_object("request_json", request_json)
         texts, truncate = take(request, "texts"), take_flag(request, "truncate")
+        options = {name: request.pop(name, None) for name in ("timeout", "cache_key")}
         refuse_rest(request)
-        return self._result({"embeddings": target.embed(texts, truncate=truncate).tolist()})
+        return self._result({"embeddings": target.embed(texts, truncate, **options).tolist()})
 
     def session_start(self, model: int, options_json: int) -> int:
         target = self._model(model)

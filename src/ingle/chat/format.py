@@ -1,9 +1,12 @@
 """One model's way from messages and options to prompt tokens, a reply parser and a constraint."""
 
+import os
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache, partial
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from ingle.chat.answers import answer_grammar, for_answer, with_schema_shown
@@ -22,6 +25,8 @@ from ingle.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from ingle.chat.template import ChatTemplate
 
+_ANY_QUESTION = f"Question{os.urandom(12).hex()}"  # which no system message contains
+
 
 @dataclass(frozen=True)
 class PreparedChat:
@@ -30,6 +35,7 @@ class PreparedChat:
     token_ids: list[int]
     new_parser: Callable[[], Parser]
     new_constraint: Callable[[], Constraint | None]
+    preamble_length: Callable[[], int]  # of the leading tokens that come from the system message and tools alone
     template_time: float
     tokenize_time: float
 
@@ -84,10 +90,19 @@ class ChatFormat:
         if options.thinking is False and template.traits.reasoning:
             budget = 0 if syntax.prompt_end == "none" else None
         rendered = time.perf_counter()
-        token_ids = self._tokenizer.encode_parts(self._shield.parts(prompt))
-        bos = self._tokenizer.bos_id
-        if self._tokenizer.add_bos and bos is not None and token_ids[:1] != [bos]:
-            token_ids.insert(0, bos)
+        token_ids = self._encode(prompt)
+
+        def preamble_length() -> int:
+            system = list(takewhile(lambda message: message["role"] == "system", history))
+            if not (system or tools):
+                return 0
+            question = {"role": "user", "content": _ANY_QUESTION}
+            with suppress(TemplateError):
+                other_prompt = template.prompt([*system, question], tools, arguments, self._shield.protect)
+                text, found, _ = other_prompt.partition(_ANY_QUESTION)
+                preamble = self._encode(text)[:-1]  # the last token could merge with the user's first word
+                return len(preamble) if found and token_ids[: len(preamble)] == preamble else 0
+            return 0
 
         @cache  # and not before it is needed, so that counting tokens compiles no grammar
         def planned_constraint() -> Callable[[], Constraint | None]:
@@ -101,9 +116,15 @@ class ChatFormat:
             token_ids,
             new_parser=lambda: for_answer(ReplyParser(syntax), options),
             new_constraint=new_constraint,
+            preamble_length=preamble_length,
             template_time=rendered - started,
             tokenize_time=time.perf_counter() - rendered,
         )
+
+    def _encode(self, prompt: str) -> list[int]:
+        token_ids, bos = self._tokenizer.encode_parts(self._shield.parts(prompt)), self._tokenizer.bos_id
+        lacks_bos = self._tokenizer.add_bos and token_ids[:1] != [bos]
+        return [bos, *token_ids] if lacks_bos and bos is not None else token_ids
 
     def constrain_completion(self, options: Options) -> Callable[[], Constraint | None]:
         if (answer := answer_grammar(options)) is None:

@@ -5,7 +5,7 @@ import time
 
 from ingle.backends.protocol import CacheFull, Feed, Runner
 from ingle.engine.pacing import DraftBudget, Pacing
-from ingle.engine.prefix_cache import Entry, PrefixCache, key_of
+from ingle.engine.prefix_cache import Entry, Key, PrefixCache
 
 MAX_DRAFT = 24
 _SUFFIX_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16)
@@ -76,8 +76,8 @@ class ModelDrafter:
 
     _RETRY_GAIN = 0.004  # per step without a draft, so that a low acceptance rate or a high cost is tested again
 
-    def __init__(self, model: DraftModel, tokens: list[int]) -> None:
-        self._model, self._tokens = model, tokens
+    def __init__(self, model: DraftModel, tokens: list[int], owner: str | None) -> None:
+        self._model, self._tokens, self._owner = model, tokens, owner
         self._entry: Entry | None = None
         self._draft: list[int] = []
         self._draft_start = 0
@@ -126,7 +126,7 @@ class ModelDrafter:
     def _extend_draft(self, count: int) -> None:
         cache, tokens = self._model.cache, self._tokens
         if self._entry is None:
-            key = key_of(tokens, {})
+            key = Key.of(tokens, {}, self._owner)
             self._entry = cache.acquire(tokens, key, {}, cache.match(key, len(tokens) - 1))
         entry = self._entry
         behind = len(tokens) - entry.length

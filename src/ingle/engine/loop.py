@@ -3,9 +3,9 @@
 import atexit
 import os
 import threading
-from collections import deque
+import time
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
@@ -13,12 +13,13 @@ from typing import Any
 
 from ingle.backends.protocol import Runner
 from ingle.engine.drafting import DraftModel
+from ingle.engine.jobs import Call, Job, JobQueue
 from ingle.engine.prefix_cache import Pin
 from ingle.engine.request import Request
-from ingle.engine.scheduler import Scheduler, as_error
-from ingle.engine.tasks import Task
+from ingle.engine.scheduler import Scheduler
+from ingle.engine.work import Work, as_error
 from ingle.errors import StateError
-from ingle.log import logger
+from ingle.log import log_failure
 
 _PREPARERS = 4  # so that a slow grammar holds up no other request; more would only contend for the GIL
 
@@ -29,12 +30,13 @@ class Engine:
     def __init__(self, runner: Runner, *, prefix_cache: bool, speculate: bool, draft: DraftModel | None = None) -> None:
         self.context_length = runner.context_length
         self._scheduler = Scheduler(runner, prefix_cache=prefix_cache, speculate=speculate, draft=draft)
+        self._jobs = JobQueue(self._scheduler)
         self._runners = [runner, draft.runner] if draft else [runner]
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()  # safe even from a finalizer
-        self._tasks: deque[tuple[Task[Any], Future[Any]]] = deque()  # only the first is under way
-        self._requests: set[Request] = set()
+        self._unfinished: set[Work] = set()
+        self._job_lead = 0.0  # seconds that jobs have had beyond generation, while both had work
         self._preparers = ThreadPoolExecutor(_PREPARERS, "ingle-preparer")  # starts threads only when it is used
-        self._door = threading.Lock()  # nothing that someone will wait for enters the inbox once it is closed
+        self._submitting = threading.Lock()  # nothing that someone will wait for enters the inbox once it is closed
         self._closed = self._stopping = False
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="ingle-engine", daemon=True)
@@ -43,7 +45,7 @@ class Engine:
 
     @property
     def active_requests(self) -> int:
-        return sum(not request.done for request in self._requests.copy())
+        return sum(not work.done for work in self._unfinished.copy())
 
     @property
     def inherited(self) -> bool:
@@ -59,29 +61,37 @@ class Engine:
 
     def submit(self, request: Request, prepare: Callable[[], None] | None = None) -> None:
         """`prepare` is for a request that has not begun. It runs on another thread, and its error ends the request."""
+        if prepare:
+            self._submit(request, lambda: self._preparers.submit(self._prepare, request, prepare))
+        else:
+            self._submit(request, lambda: self._inbox.put(partial(self._scheduler.add, request)))
 
-        def enter() -> None:
-            self._requests.add(request)
-            request.on_done.appendleft(partial(self._requests.discard, request))
-            if prepare:
-                self._preparers.submit(self._prepare, request, prepare)
-            else:
-                self._inbox.put(partial(self._scheduler.add, request))
+    def submit_job(self, job: Job[Any]) -> None:
+        self._submit(job, lambda: self._inbox.put(partial(self._jobs.add, job)))
 
-        self._through_door(enter)
-
-    def run[T](self, start: Callable[[Scheduler], Task[T]]) -> T:
-        """Runs a task to its end. An interrupt while waiting abandons it."""
-        future: Future[T] = Future()
-        self._through_door(lambda: self._inbox.put(lambda: self._tasks.append((start(self._scheduler), future))))
+    def result_of[T](self, job: Job[T]) -> T:
+        """Waits for a job. An interrupt cancels it."""
+        self.check_process()
         try:
-            return future.result()
+            while not job.done:
+                job.wait(job.on_done, lambda: job.done)
         finally:
-            future.cancel()
+            job.cancel()
+        return job.result()
 
-    def cancel_soon(self, request: Request) -> None:
+    def run_with_state[T](self, function: Callable[[Scheduler], T]) -> T:
+        """Calls a function that saves or restores KV state on the engine's thread, between two steps."""
+        self.check_process()
+        with suppress(AttributeError):  # the engine has shut down, as submitting will say
+            self._scheduler.runner.fingerprint  # noqa: B018 (the first time hashes the model, so not on that thread)
+        self.submit_job(job := Call(function))
+        return self.result_of(job)
+
+    def cancel_soon(self, work: Work) -> None:
         """Takes no lock, so a finalizer may call it."""
-        self._inbox.put(partial(request.end, "cancelled"))
+        work.abandoned = True
+        self._inbox.put(work.cancel)
+        self._interrupt()
 
     def release(self, pin: Pin) -> None:
         """Takes no lock, so a finalizer may call it."""
@@ -94,12 +104,26 @@ class Engine:
     def close(self) -> None:
         """Cancels every request, and returns once the runners are closed."""
         if self.inherited:
+            self._cancel_all()
             return
         if threading.current_thread() is self._thread:
             raise StateError("a model cannot be deactivated from one of its own streams' callbacks")
         self._refuse_more()
         self.close_soon()
         self._thread.join()
+
+    def _submit(self, work: Work, enqueue: Callable[[], object]) -> None:
+        self.check_process()
+        with self._submitting:
+            if self._closed:
+                raise StateError("the model is no longer active")
+            work.on_done.extendleft([self._interrupt, partial(self._unfinished.discard, work)])
+            self._unfinished.add(work)
+            enqueue()
+
+    def _interrupt(self) -> None:
+        if scheduler := getattr(self, "_scheduler", None):  # which is gone once the engine has shut down
+            scheduler.interrupter.check()
 
     def _prepare(self, request: Request, prepare: Callable[[], None]) -> None:
         """Ends no request itself: a callback might close the engine, which waits for this thread."""
@@ -108,20 +132,16 @@ class Engine:
                 prepare()
                 self._inbox.put(partial(self._scheduler.add, request))
         except BaseException as error:  # a panic in a library's Rust is no Exception
-            self._inbox.put(partial(request.end, "cancelled", as_error(error)))
-
-    def _through_door(self, enter: Callable[[], None]) -> None:
-        self.check_process()
-        with self._door:
-            if self._closed:
-                raise StateError("the model is no longer active")
-            enter()
+            self._inbox.put(partial(request.cancel, as_error(error)))
 
     def _refuse_more(self) -> None:
-        with self._door:
+        with self._submitting:
             self._closed = True
-        for request in self._requests.copy():
-            request.end("cancelled")
+        self._cancel_all()
+
+    def _cancel_all(self) -> None:
+        for work in self._unfinished.copy():
+            work.cancel(StateError("the model was deactivated during the call") if isinstance(work, Job) else None)
 
     def _serve(self) -> None:
         try:
@@ -129,54 +149,44 @@ class Engine:
                 try:
                     self._turn()
                 except Exception as error:
-                    logger.exception("the engine failed, and has ended the requests that were running")
-                    for request in self._requests.copy():
-                        request.end("cancelled", as_error(error))
+                    log_failure("the engine failed, and has ended the requests that were running", error)
+                    for work in self._unfinished.copy():
+                        work.cancel(as_error(error))
                     self._scheduler.fail(list(self._scheduler.admission.running), error)
         finally:
             self._shut_down()
 
     def _turn(self) -> None:
-        scheduler = self._scheduler
-        if not scheduler.busy and not self._tasks:
+        """One step of generation or one piece of a job. While both have work, each gets half of the time."""
+        scheduler, jobs = self._scheduler, self._jobs
+        if not scheduler.busy and not jobs.jobs:
             scheduler.announce()
             self._inbox.get()()
         self._read_inbox()
-        if scheduler.busy and not self._stopping:
-            scheduler.step(sole_user=not self._tasks)
-        if self._tasks and not self._stopping:
+        if self._stopping:
+            return
+        contended, started = scheduler.busy and jobs.jobs, time.perf_counter()
+        if jobs.jobs and (not contended or self._job_lead <= 0):
+            scheduler.retire_finished()  # a session's turn that has just been stopped goes to its pin
             scheduler.announce()
-            self._advance_task()
+            jobs.advance()
+            self._job_lead = self._job_lead + time.perf_counter() - started if contended else 0.0
+        elif scheduler.busy:
+            jobs.drop_finished()
+            scheduler.step(sole_user=not jobs.jobs)
+            self._job_lead = self._job_lead - (time.perf_counter() - started) if contended else 0.0
 
     def _read_inbox(self) -> None:
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
 
-    def _advance_task(self) -> None:
-        task, future = self._tasks[0]
-        with suppress(InvalidStateError):  # its caller has left
-            try:
-                if not future.cancelled():
-                    next(task)
-                    return
-                task.close()
-            except StopIteration as end:
-                future.set_result(end.value)
-            except Exception as error:
-                future.set_exception(as_error(error))
-        self._tasks.popleft()
-
     def _shut_down(self) -> None:
         self._refuse_more()
         self._preparers.shutdown()
         self._read_inbox()
-        for task, future in self._tasks:
-            task.close()
-            with suppress(InvalidStateError):
-                future.set_exception(StateError("the model was deactivated during the call"))
+        self._jobs.drop_finished()
         self._scheduler.announce()
-        self._scheduler.cache.forget_pins()
         for runner in self._runners:
             runner.close()
-        del self._scheduler, self._runners, self._tasks  # old streams refer to the engine, and must not keep weights
+        del self._scheduler, self._runners, self._jobs  # old streams refer to the engine, and must not keep weights
         atexit.unregister(self.close)

@@ -1,11 +1,17 @@
-"""Owns a runner's sequences, and keeps finished ones so that a later request computes only what is new."""
+"""Owns a runner's sequences, and keeps finished ones so that a later request computes only what is new.
+
+Whether a prefix was cached shows in a reply's counts and timing. So a request matches only its own owner's sequences,
+and from anyone else's only a preamble (the system message and tools) that is the same as a whole.
+"""
 
 import bisect
+import hashlib
 from array import array
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import numpy as np
 
@@ -16,7 +22,34 @@ _NEIGHBOURS = 16  # how many sequences on each side of a prompt are asked how fa
 _SPARE_TAIL = 64  # an old reply up to this long is overwritten when its prompt comes again without it
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, order=True, repr=False)
+class Key:
+    """Keys sort so that the longest shared prefix is a neighbour's."""
+
+    scope: bytes  # stands for the owner and the adapters
+    tokens: bytes  # as int32
+    preamble: bytes = field(default=b"", compare=False)  # stands for the adapters and the preamble's tokens
+    preamble_length: int = field(default=0, compare=False)
+
+    @staticmethod
+    def of(tokens: list[int], adapters: Mapping[str, float], owner: str | None, preamble_length: int = 0) -> Key:
+        packed, scales = array("i", tokens).tobytes(), ascii(sorted(adapters.items())).encode()
+        preamble = hashlib.sha256(scales + packed[: 4 * preamble_length]).digest() if preamble_length else b""
+        return Key(hashlib.sha256(scales + ascii(owner).encode()).digest(), packed, preamble, preamble_length)
+
+    def with_tokens(self, tokens: list[int]) -> Key:
+        return replace(self, tokens=array("i", tokens).tobytes())
+
+    def common_tokens(self, other: Key) -> int:
+        """How many leading tokens the two may share."""
+        count = min(len(self.tokens), len(other.tokens)) // 4
+        if self.scope != other.scope:
+            return min(self.preamble_length, count) if self.preamble == other.preamble else 0
+        differs = np.frombuffer(self.tokens, np.int32, count) != np.frombuffer(other.tokens, np.int32, count)
+        return int(differs.argmax()) if differs.any() else count
+
+
+@dataclass(eq=False, repr=False)
 class Entry:
     """A sequence whose state covers `tokens[:length]`. While it is in use, its user may append to `tokens`."""
 
@@ -25,15 +58,17 @@ class Entry:
     tokens: list[int]
     length: int
     prompt_length: int
-    key: bytes  # of the tokens that others may match: the prompt while in use, all when idle
+    key: Key  # of the tokens that others may match: the prompt while in use, all when idle
     pin: Pin | None = None
 
 
 @dataclass(eq=False)
 class Pin:
-    """A session's hold on its latest sequence, which others may fork but not alter, and which is evicted last."""
+    """A session's hold on its latest sequence, which others may fork but not alter, and which is evicted last.
 
-    entry: Entry | None = None
+    It is only a name. Each activation's cache knows what it holds there, so it cannot name another's sequence.
+    """
+
     closed: bool = False
 
 
@@ -45,20 +80,6 @@ class Match:
     longest_common: int = 0  # with any sequence
 
 
-def key_of(tokens: list[int], adapters: Mapping[str, float]) -> bytes:
-    """Keys sort so that the longest shared prefix is a neighbour's, and those of different adapters share nothing."""
-    return repr(sorted(adapters.items())).encode() + b"\0" + array("i", tokens).tobytes()
-
-
-def common_tokens(key: bytes, other: bytes) -> int:
-    start = key.index(0) + 1
-    if not other.startswith(key[:start]):
-        return 0
-    count = (min(len(key), len(other)) - start) // 4
-    differs = np.frombuffer(key, np.int32, count, start) != np.frombuffer(other, np.int32, count, start)
-    return int(differs.argmax()) if differs.any() else count
-
-
 class PrefixCache:
     def __init__(self, runner: Runner, shared: bool) -> None:
         """Unless `shared`, only pinned sequences are kept, and each is found only through its pin."""
@@ -67,36 +88,44 @@ class PrefixCache:
         self._unpinned: OrderedDict[Entry, None] = OrderedDict()  # least recently used first
         self._pinned: OrderedDict[Entry, None] = OrderedDict()
         self._sorted: list[Entry] = []  # both kinds, by key
+        self._by_preamble: defaultdict[bytes, dict[Entry, None]] = defaultdict(dict)  # oldest first
+        self._by_pin: dict[Pin, Entry] = {}
 
-    def match(self, key: bytes, limit: int, pin: Pin | None = None, in_use: Iterable[Entry] = ()) -> Match:
+    def pinned(self, pin: Pin | None) -> Entry | None:
+        return self._by_pin.get(pin) if pin else None
+
+    def match(self, key: Key, limit: int, pin: Pin | None = None, in_use: Iterable[Entry] = ()) -> Match:
         """The best sequence to start from, reusing at most `limit` tokens."""
         best = Match()
 
         def consider(entry: Entry) -> bool:
-            common = min(common_tokens(key, entry.key), entry.length, limit)
+            common = min(key.common_tokens(entry.key), entry.length, limit)
             best.longest_common = max(best.longest_common, common)
             if common <= best.length:
                 return False
             length = self._runner.reachable(entry.sequence, common)
-            if length > best.length:
+            if length > best.length and (entry.key.scope == key.scope or length == key.preamble_length):
                 best.entry, best.length, best.common = entry, length, common
             return True
 
-        if pin and pin.entry:
-            consider(pin.entry)
+        if own := self.pinned(pin):
+            consider(own)
         if self.shared:
             for side in self._sides(key):
                 all(map(consider, side))  # what they share only shrinks outwards
+            if best.length < key.preamble_length:
+                for entry in islice(reversed(self._by_preamble.get(key.preamble, {})), _NEIGHBOURS):
+                    consider(entry)
         for entry in in_use:
             consider(entry)
         return best
 
-    def acquire(self, tokens: list[int], key: bytes, adapters: Mapping[str, float], match: Match) -> Entry:
+    def acquire(self, tokens: list[int], key: Key, adapters: Mapping[str, float], match: Match) -> Entry:
         """A sequence for `tokens` that starts from the match if there is room for that. May raise `CacheFull`."""
         source, length = match.entry, match.length
         if source is None:
             sequence = self.making_room(lambda: self._runner.create(adapters))
-        elif source in self._unpinned and _is_superseded(source, match):
+        elif source in self._unpinned and _is_superseded(source, key, match):
             sequence = self._take_over(source, length)
         else:  # the fork carries on the part that was used, so the source counts as no more recent
             try:
@@ -113,12 +142,13 @@ class PrefixCache:
             self.discard(entry)
             return
         tokens = entry.tokens[: entry.length]
-        entry.key = key_of(tokens, entry.adapters)
+        entry.key = entry.key.with_tokens(tokens)
         entry.tokens = tokens if pin else []  # only a pinned one may be saved
         if pin:
             self.unpin(pin)
-            pin.entry, entry.pin = entry, pin
+            self._by_pin[pin], entry.pin = entry, pin
         (self._pinned if pin else self._unpinned)[entry] = None
+        self._by_preamble[entry.key.preamble][entry] = None
         bisect.insort(self._sorted, entry, key=_key)
         if len(self._unpinned) > MAX_IDLE:
             self.evict()
@@ -128,8 +158,8 @@ class PrefixCache:
         self._runner.free(entry.sequence)
 
     def unpin(self, pin: Pin) -> None:
-        if pin.entry:
-            self._runner.free(self._remove(pin.entry))
+        if entry := self.pinned(pin):
+            self._runner.free(self._remove(entry))
 
     def checkpoint(self, entry: Entry) -> None:
         if not self._runner.rewinds_anywhere:
@@ -151,12 +181,7 @@ class PrefixCache:
             self._runner.free(self._remove(oldest))
         return oldest is not None
 
-    def forget_pins(self) -> None:
-        """For when the runner closes: its sequence numbers mean nothing to the next one."""
-        for entry in list(self._pinned):
-            self._remove(entry)
-
-    def _sides(self, key: bytes) -> Iterator[list[Entry]]:
+    def _sides(self, key: Key) -> Iterator[list[Entry]]:
         middle = bisect.bisect_left(self._sorted, key, key=_key)
         yield self._sorted[max(middle - _NEIGHBOURS, 0) : middle][::-1]
         yield self._sorted[middle : middle + _NEIGHBOURS]
@@ -169,15 +194,19 @@ class PrefixCache:
     def _remove(self, entry: Entry) -> int:
         del (self._pinned if entry.pin else self._unpinned)[entry]
         del self._sorted[self._sorted.index(entry, bisect.bisect_left(self._sorted, entry.key, key=_key))]
+        del self._by_preamble[entry.key.preamble][entry]
+        if not self._by_preamble[entry.key.preamble]:
+            del self._by_preamble[entry.key.preamble]
         if entry.pin:
-            entry.pin.entry = None
+            del self._by_pin[entry.pin]
         return entry.sequence
 
 
-def _key(entry: Entry) -> bytes:
+def _key(entry: Entry) -> Key:
     return entry.key
 
 
-def _is_superseded(entry: Entry, match: Match) -> bool:
-    """Whether the new request repeats the old one's prompt (whose last token is always computed) and loses little."""
-    return match.common >= min(entry.prompt_length - 1, entry.length) and entry.length - match.common <= _SPARE_TAIL
+def _is_superseded(entry: Entry, key: Key, match: Match) -> bool:
+    """Whether the new request repeats its owner's old prompt (whose last token is always computed) and loses little."""
+    repeats = entry.key.scope == key.scope and match.common >= min(entry.prompt_length - 1, entry.length)
+    return repeats and entry.length - match.common <= _SPARE_TAIL

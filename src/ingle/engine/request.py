@@ -4,19 +4,16 @@ The engine's thread advances a request and any thread may end it, both under its
 step: the engine finds the request ended when the step returns. Readers need no lock, since pieces are only appended.
 """
 
-import math
 import os
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ingle.engine.locks import ProcessLock
 from ingle.engine.sampler import Row, Sampler, discourage, largest, log_probabilities
-from ingle.errors import Error, RequestTimeoutError
-from ingle.log import logger
+from ingle.engine.work import Listeners, Work, call_each
+from ingle.errors import Error
 from ingle.options import Options
 from ingle.reply import Logprob
 from ingle.text.decoding import TextDecoder
@@ -28,55 +25,57 @@ if TYPE_CHECKING:
     from ingle.engine.prefix_cache import Pin
 
 type Ending = Literal["stop", "length", "cancelled"]
-type Listeners = deque[Callable[[], object]]
 
 
 class Piece(NamedTuple):
     choice: int
     text: str
+    tokens: int  # how many the choice has generated, this piece's included
     logprob: Logprob | None = None
     last: bool = False
 
 
-class Request:
+class Request(Work):
     """It can be ended from the start, and can run once `begin` has given it a prompt."""
 
     def __init__(self, options: Options, tokenizer: Tokenizer, context_length: int, pin: Pin | None) -> None:
+        super().__init__(options.cache_key, options.timeout)
         self.options, self.tokenizer, self.context_length = options, tokenizer, context_length
         self.prompt: list[int] = []
-        self.prompt_known = threading.Event()  # or never will be, since the request has ended
+        self.preamble_length = 0  # of the system message and tools, which other owners may share as a whole
         self.pin = pin  # keeps the first choice's sequence
         self.adapters = {name: scale for name, scale in sorted(options.lora.items()) if scale}
         self.end_ids = tokenizer.end_ids | set(options.stop_token_ids)
         self.lock = ProcessLock()
         self.pieces: list[Piece] = []
-        self.done = False
         self.error: Error | None = None
-        # Each is called once and dropped. Whoever adds one looks again afterwards, in case it came too late.
         self.on_pieces: Listeners = deque()
-        self.on_done: Listeners = deque()
 
         seed = int.from_bytes(os.urandom(8), "little") if options.seed is None else options.seed
         self.choices = [Choice(self, index, seed) for index in range(options.n)]
-        self._unfinished = options.n
 
-        self.created_at = self.submitted_at = time.perf_counter()
-        self.deadline = self.created_at + (options.timeout or math.inf)
+        self.submitted_at = self.created_at
         self.admitted_at: float | None = None
         self.first_token_at: float | None = None
         self.ended_at = self.announced_at = 0.0
         self.cached_tokens = self.draft_proposed = self.draft_accepted = 0
         self.detokenize_time = 0.0
 
-    def begin(self, prompt: list[int], new_constraint: Callable[[], Constraint | None], keep_control: bool) -> None:
+    def begin(
+        self,
+        prompt: list[int],
+        new_constraint: Callable[[], Constraint | None],
+        keep_control: bool,
+        preamble_length: int,
+    ) -> None:
         constraints = [new_constraint() for _ in self.choices]
         forced = [constraint.forced() if constraint else [] for constraint in constraints]
         with self.lock():  # not around the slow part above, for which a cancel must not wait
             if not self.done:
-                self.prompt, self.submitted_at = prompt, time.perf_counter()
+                self.prompt, self.preamble_length, self.submitted_at = prompt, preamble_length, time.perf_counter()
                 for choice in self.choices:
                     choice.begin(constraints[choice.index], forced[choice.index], keep_control)
-        self.prompt_known.set()
+        call_each(self.on_pieces)
 
     def end(self, ending: Ending, error: Error | None = None) -> None:
         """Ends every choice that is still running. Only the first call has any effect."""
@@ -85,36 +84,21 @@ class Request:
                 self.error = error
                 for choice in self.choices:
                     choice.finish(ending)
+                self.check_done()  # in case an interrupt cut an earlier call short
         self.announce()
 
-    def end_if_late(self, now: float) -> None:
-        if now >= self.deadline:
-            self.end(
-                "cancelled", RequestTimeoutError(f"the request ran past its timeout of {self.options.timeout:g} s")
-            )
+    def cancel(self, error: Error | None = None) -> None:
+        self.end("cancelled", error)
 
     def announce(self) -> None:
         """Wakes whoever waits. Called without the lock, and when the engine is about to let go of the GIL."""
-        _call_each(self.on_pieces)
-        if self.done:
-            _call_each(self.on_done)
+        call_each(self.on_pieces)
+        super().announce()
 
-    def choice_finished(self) -> None:
-        self._unfinished -= 1
-        if not self._unfinished:
+    def check_done(self) -> None:
+        if not self.done and all(choice.ending for choice in self.choices):
             self.ended_at = time.perf_counter()
             self.done = True
-            self.prompt_known.set()
-
-
-def _call_each(listeners: Listeners) -> None:
-    while listeners:
-        with suppress(IndexError):  # another thread took the last one
-            listener = listeners.popleft()
-            try:
-                listener()
-            except Exception:
-                logger.exception("a stream's callback failed")
 
 
 class Choice:
@@ -189,8 +173,8 @@ class Choice:
             text = self._decoder.finish()
             if self._stops:
                 text = self._stops.push(text) + self._stops.finish()
-        self.request.pieces.append(Piece(self.index, text, last=True))
-        self.request.choice_finished()
+        self.request.pieces.append(Piece(self.index, text, self.generated, last=True))
+        self.request.check_done()
 
     def _sample(self, logits: Row) -> int:
         logits = logits[: self.request.tokenizer.vocab_size]  # the rest is padding
@@ -227,7 +211,7 @@ class Choice:
             text = self._stops.push(text)
         request.detokenize_time += time.perf_counter() - started
         if text or logprob:
-            request.pieces.append(Piece(self.index, text, logprob))
+            request.pieces.append(Piece(self.index, text, self.generated, logprob))
 
         if ends or self.stop_string is not None:
             self.truncated = False

@@ -13,7 +13,6 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import accumulate
-from typing import NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -130,7 +129,7 @@ def largest(logits: Row, count: int) -> Ranking:
     places = values.argpartition(-count)[-count:]
     best, starts, width = values.take(places).tolist(), columns.tolist(), grid.shape[1]
     if math.isnan(sum(best)):  # NumPy ranks NaN above everything
-        refuse_non_finite()
+        raise non_finite_error()
     tokens = [place // count * width + starts[place % count] for place in places.tolist()]
     return sorted(zip(best, tokens, strict=True), reverse=True)
 
@@ -175,18 +174,18 @@ def discourage(logits: Row, tokens: Iterable[int]) -> None:
 def log_probabilities(logits: Row) -> Row:
     peak = float(logits.max())
     if not math.isfinite(peak):
-        refuse_non_finite()
+        raise non_finite_error()
     gaps = logits - peak
     gaps -= math.log(np.exp(gaps).sum())
     return gaps
 
 
-def refuse_non_finite() -> NoReturn:
-    raise ModelFileError("the model produced NaN or infinite values; its weights or a LoRA adapter are damaged")
+def non_finite_error() -> ModelFileError:
+    return ModelFileError("the model produced NaN or infinite values; its weights or a LoRA adapter are damaged")
 
 
 def _check_peak(peak: float) -> None:
     if peak == -math.inf:
         raise InvalidRequestError("the constraint and logit_bias together leave no token to choose")
     if not math.isfinite(peak):
-        refuse_non_finite()
+        raise non_finite_error()

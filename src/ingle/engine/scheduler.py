@@ -2,18 +2,21 @@
 
 import math
 import time
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ingle.backends.protocol import CacheFull, Feed, Runner
-from ingle.engine.admission import Admission, Run
+from ingle.backends.protocol import CacheFull, Feed, Interrupted, Runner
+from ingle.engine.admission import FAIR_SHARE, Admission, Run
 from ingle.engine.drafting import MAX_DRAFT, DraftModel, Lookup, ModelDrafter
+from ingle.engine.interruption import Interrupter
 from ingle.engine.pacing import MAX_DRAFT_STEP, DraftBudget, Pacing
 from ingle.engine.prefix_cache import Entry, PrefixCache
 from ingle.engine.request import Request
-from ingle.errors import Error, OutOfMemoryError
+from ingle.engine.work import Work, as_error
+from ingle.errors import OutOfMemoryError
 
 _ANNOUNCE_SECONDS = 0.05  # a reader is woken at most this often: each wake takes the GIL, and a core from the kernels
 
@@ -34,6 +37,7 @@ class Scheduler:
         self.cache = PrefixCache(runner, prefix_cache)
         self.pacing = Pacing(runner.batch_size, runner.chunk_unit)
         self.admission = Admission(runner, self.cache)
+        self.interrupter = Interrupter(runner)
         self._speculate, self._draft_model = speculate, draft
         self._unannounced: set[Request] = set()
         self._next_deadline = math.inf
@@ -44,10 +48,11 @@ class Scheduler:
         return bool(self.admission.running or self.admission.waiting)
 
     def _requests(self) -> list[Request]:
-        return list(dict.fromkeys(run.choice.request for run in (*self.admission.running, *self.admission.waiting)))
+        return [*{run.choice.request for run in self.admission.running}, *self.admission.waiting.requests()]
 
     def add(self, request: Request) -> None:
-        self.admission.waiting.extend(map(Run, request.choices))
+        for choice in request.choices:
+            self.admission.waiting.add(Run(choice))
         self._next_deadline = min(self._next_deadline, request.deadline)
 
     def step(self, sole_user: bool = True) -> None:
@@ -71,7 +76,7 @@ class Scheduler:
         for run in runs:
             if run in self.admission.running:
                 self.admission.retire(run, sound=False)
-            run.choice.request.end("cancelled", as_error(cause))
+            run.choice.request.cancel(as_error(cause))
 
     def announce(self, next_step_seconds: float = math.inf) -> None:
         """Wakes the readers whose new text should not wait through the next step."""
@@ -94,23 +99,24 @@ class Scheduler:
         holders = [run for run in admission.running if run.entry]
         if sole_user and len(holders) <= 1:
             error = OutOfMemoryError("the KV cache cannot hold this request even alone; raise cache_bytes")
-            self.fail(holders or [admission.waiting[0]], error)
+            self.fail(holders or admission.first_in_line(), error)
         else:
             admission.preempt()
 
     def _plan(self) -> list[Share]:
         """Decodes first; then prompts, shortest first, but on alternate steps the oldest so that none starves."""
-        shares, prompts = [], []
+        self._steps += 1
+        decoding, prompts = [], []
         for run in self.admission.running:
             if entry := run.entry:
                 pending = len(entry.tokens) - entry.length
                 if pending == 1:
-                    shares.append(Share(run, entry, entry.tokens[-1:], [], True))
+                    decoding.append(Share(run, entry, entry.tokens[-1:], [], True))
                 else:
                     prompts.append((pending, run, entry))
+        shares = self._fair_part(decoding) if len(decoding) > FAIR_SHARE else decoding
         taken = len(shares)
         if prompts:
-            self._steps += 1
             first = self._steps % 2
             prompts[first:] = sorted(prompts[first:], key=lambda prompt: prompt[0])
             for index, (pending, run, entry) in enumerate(prompts):
@@ -125,6 +131,18 @@ class Scheduler:
         if taken < MAX_DRAFT_STEP:
             self._add_drafts(shares, taken)
         return shares
+
+    def _fair_part(self, decoding: list[Share]) -> list[Share]:
+        """Beside other requests, one with many choices decodes only some of them in a step, by turns."""
+        if len({run.choice.request for run in self.admission.running}) == 1:
+            return decoding
+        taken, chosen = Counter[Request](), []
+        for share in sorted(decoding, key=lambda share: share.run.last_step):
+            taken[share.run.choice.request] += 1
+            if taken[share.run.choice.request] <= FAIR_SHARE:
+                share.run.last_step = self._steps
+                chosen.append(share)
+        return chosen
 
     def _add_drafts(self, shares: list[Share], taken: int) -> None:
         room = min(self.runner.batch_size - taken, self.runner.max_outputs - len(shares))
@@ -143,7 +161,7 @@ class Scheduler:
             run.lookup = run.lookup or Lookup(choice.tokens)
             draft += run.lookup.propose(limit, budget, least_chance=0.6 if self._draft_model else 0.0)
             if not draft and self._draft_model:
-                run.drafter = run.drafter or ModelDrafter(self._draft_model, choice.tokens)
+                run.drafter = run.drafter or ModelDrafter(self._draft_model, choice.tokens, choice.request.owner)
                 draft += run.drafter.propose(limit, budget, self.pacing)
 
     def _run(self, shares: list[Share]) -> None:
@@ -157,7 +175,10 @@ class Scheduler:
             self.announce(math.inf if prefill else self.pacing.last_seconds)
         started = time.perf_counter()
         try:
-            logits = self.cache.making_room(lambda: self.runner.step(feeds))
+            logits = self._compute(shares, feeds, prefill)
+        except Interrupted:
+            self._take_back(shares)
+            return
         except CacheFull:
             if not any(share.draft for share in shares):
                 raise
@@ -171,6 +192,22 @@ class Scheduler:
         sampled = time.perf_counter()
         self._update_sequences(shares, outcomes)  # only now, since any call on the runner may overwrite the logits
         self.pacing.record(len(feeds), size, now - started + time.perf_counter() - sampled, prefill)
+
+    def _compute(self, shares: list[Share], feeds: list[Feed], prefill: bool) -> NDArray[np.float32]:
+        if not prefill:  # too short to be worth abandoning
+            return self.cache.making_room(lambda: self.runner.step(feeds))
+        tokens = Counter[Work]()
+        for share in shares:
+            tokens[share.run.choice.request] += len(share.tokens)
+        with self.interrupter.watching(tokens, repeatable=self.runner.rewinds_anywhere):
+            return self.cache.making_room(lambda: self.runner.step(feeds))
+
+    def _take_back(self, shares: list[Share]) -> None:
+        """Undoes an abandoned step. Layers that cannot rewind return to their last checkpoint."""
+        for share in shares:
+            entry = share.entry
+            entry.length = self.runner.reachable(entry.sequence, entry.length)
+            self.runner.trim(entry.sequence, entry.length)
 
     def _sample_all(self, shares: list[Share], logits: NDArray[np.float32], now: float) -> list[int | Exception]:
         outcomes: list[int | Exception] = []
@@ -215,15 +252,3 @@ class Scheduler:
             request.draft_accepted += accepted
         self._unannounced.add(request)
         return accepted
-
-
-def as_error(cause: BaseException) -> Error:
-    """A typed error for one request, which will attach its partial reply to it."""
-    if isinstance(cause, Error):
-        error = type(cause)(*cause.args)
-    elif isinstance(cause, MemoryError):
-        error = OutOfMemoryError("the process ran out of memory")
-    else:
-        error = Error(f"the engine failed: {type(cause).__name__}: {cause}")
-    error.__cause__ = cause.__cause__ if isinstance(cause, Error) else cause
-    return error

@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import ir
 
 from ingle.jit.native import pause
-from ingle.jit.pool import BASE, DONE, LIMIT, NEXT, OPEN, RUNNING
+from ingle.jit.pool import BASE, DONE, LIMIT, NEXT, OPEN, RUNNING, STOP
 from ingle.jit.program import COUNT, FUNCTION, HEADER, LENGTH, UNITS
 from ingle.jit.tiles import address_of, as_i64
 from ingle.jit.tracing import I64, Bytes, Function, compiled, traced
@@ -59,6 +59,8 @@ def _perform(operation: I64, first: int, last: int, scratch: Bytes) -> None:
 def _open(control: I64, operation: I64, scratch: Bytes) -> None:
     """Only called while no operation is open. Does those of one unit here and now."""
     while operation[FUNCTION]:
+        if control[STOP] and _read(as_i64(control[STOP])):
+            break
         units = operation[UNITS] * as_i64(operation[COUNT])[0]
         if units > 1:
             control[OPEN], control[BASE] = address_of(operation), control[LIMIT]

@@ -1,5 +1,6 @@
 """Threads that run programs. They spin while steps follow each other, and sleep otherwise."""
 
+import ctypes
 import threading
 
 import numpy as np
@@ -11,7 +12,8 @@ from ingle.jit.program import Program
 SERVE = Kernel("ingle.jit.dispatch", "serve")
 
 # Fields of the int64 block that the threads share. DONE has a cache line to itself, as nobody spins on it.
-NEXT, LIMIT, BASE, OPEN, RUNNING, DONE = 0, 1, 2, 3, 4, 16
+# STOP is 0 or the address of a flag that abandons the program.
+NEXT, LIMIT, BASE, OPEN, RUNNING, STOP, DONE = 0, 1, 2, 3, 4, 5, 16
 
 
 class Pool:
@@ -23,6 +25,7 @@ class Pool:
         stride = round_up(scratch_bytes + 1, 4096)
         self._block = Block(4096 + threads * stride)
         self._control = np.array([self._block.address], np.int64)
+        self._fields = self._block.bytes[:4096].view(np.int64)
         self._arguments: int = self._control.ctypes.data
         self._scratch = [self._block.address + 4096 + thread * stride for thread in range(threads)]
         self._closed = False
@@ -43,7 +46,9 @@ class Pool:
             if alarm.locked():
                 alarm.release()
 
-    def run(self, program: Program) -> None:
+    def run(self, program: Program, stop: ctypes.c_int64 | None = None) -> None:
+        """Opens no further operation once `stop` is not zero."""
+        self._fields[STOP] = 0 if stop is None else ctypes.addressof(stop)
         self._wake()
         self._serve(self._arguments, program.address, self._threads, self._scratch[0])
 

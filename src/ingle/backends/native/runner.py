@@ -1,6 +1,8 @@
 """An active model: turns feeds into the tables of a step, and runs it."""
 
-from collections.abc import Mapping, Sequence
+import ctypes
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +12,7 @@ from ingle.backends.budgets import Budget
 from ingle.backends.fingerprints import state_fingerprint
 from ingle.backends.limits import check_step, check_tokens, plan_cache, require_memory
 from ingle.backends.native.sequences import Sequences, Stored
-from ingle.backends.protocol import Description, Feed, Settings
+from ingle.backends.protocol import CacheFull, Description, Feed, Interrupted, Settings
 from ingle.errors import ContextLengthError, InvalidRequestError, ModelFileError, UnsupportedModelError
 from ingle.jit.library import Kernel, Loaded, source_digest
 from ingle.jit.memory import Memory
@@ -49,6 +51,7 @@ class NativeRunner:
         self._token_ids = self._memory.array(graph.token_ids, np.int64, self.batch_size)
         self._hidden = self._view(net.hidden)
         self._logits = self._view(net.logits) if net.logits else None
+        self._stop: ctypes.c_int64 | None = None
         self._programs: dict[frozenset[int], Program] = {}
         self._pool = Pool(code[SERVE], settings.threads, graph.scratch_bytes)
 
@@ -84,6 +87,14 @@ class NativeRunner:
         check_step(self, feeds, lambda sequence: self._sequences[sequence].length, self._net.vocab_size)
         return self._logits[: self._run(feeds, logits=True)]
 
+    @contextmanager
+    def until(self, stop: ctypes.c_int64) -> Iterator[None]:
+        self._stop = stop
+        try:
+            yield
+        finally:
+            self._stop = None
+
     def _run(self, feeds: Sequence[Feed], logits: bool) -> int:
         """Returns the number of output rows."""
         all_stored = self._sequences.extend(feeds)
@@ -103,7 +114,9 @@ class NativeRunner:
             token_ids.extend(feed.tokens)
             outputs += feed.outputs
         self._step[: len(table)], self._token_ids[: len(token_ids)] = table, token_ids
-        self._pool.run(self._program(frozenset(in_use)))
+        self._pool.run(self._program(frozenset(in_use)), self._stop)
+        if self._stop:
+            raise Interrupted
         return outputs
 
     def _program(self, adapters: frozenset[int]) -> Program:
@@ -114,36 +127,64 @@ class NativeRunner:
         return self._programs[adapters]
 
     def embed(self, texts: Sequence[Sequence[int]]) -> NDArray[np.float32]:
-        net = self._net
-        pooling = net.metadata.integer(net.key("pooling_type"), 0) or (LAST if net.causal else MEAN)
-        if pooling not in (MEAN, FIRST, LAST):
-            raise UnsupportedModelError(f"the native backend lacks the pooling type {pooling}")
-        for text in texts:
-            check_tokens(text, 0, self.context_length, net.vocab_size)
-            if not net.causal and len(text) > self.batch_size:
-                raise ContextLengthError(f"{len(text)} tokens do not fit in this encoder's batch of {self.batch_size}")
-        result = np.zeros((len(texts), net.hidden.width), np.float32)
+        self._check_texts(texts)
+        result = np.zeros((len(texts), self._net.hidden.width), np.float32)
         for group in _groups(texts, self.batch_size):
-            sequences = [self.create({}) for _ in group]
-            try:
-                hidden = self._hidden_states([texts[i] for i in group], sequences, only_last=pooling == LAST)
-            finally:
-                for sequence in sequences:
-                    self.free(sequence)
-            for index, rows in zip(group, hidden, strict=True):
-                result[index] = rows.mean(0, np.float64) if pooling == MEAN else rows[0 if pooling == FIRST else -1]
+            with self._scratch_sequences(len(group)) as sequences:
+                steps = [  # more than one only for a single long text
+                    self._hidden_states(sequences, [texts[i][start : start + self.batch_size] for i in group])
+                    for start in range(0, len(texts[group[0]]), self.batch_size)
+                ]
+            result[group] = [self._pooled(pieces) for pieces in zip(*steps, strict=True)]
         return result
 
-    def _hidden_states(
-        self, texts: Sequence[Sequence[int]], sequences: Sequence[int], only_last: bool
-    ) -> list[NDArray[np.float32]]:
-        """Of texts that fit in one step together, or of a single longer one."""
-        pieces = []
-        for start in range(0, len(texts[0]), self.batch_size):
-            chunks = [text[start : start + self.batch_size] for text in texts]
-            feeds = [Feed(s, c, 1 if only_last else len(c)) for s, c in zip(sequences, chunks, strict=True)]
-            pieces.append(self._hidden[: self._run(feeds, logits=False)].copy())
-        return np.split(np.concatenate(pieces), np.cumsum([feed.outputs for feed in feeds[:-1]], dtype=int))
+    def embed_in_steps(self, text: Sequence[int], step_tokens: int) -> Generator[int, None, NDArray[np.float32]]:
+        self._check_texts([text])
+        size = step_tokens if self._net.causal else len(text)  # an encoder's tokens all see each other
+        pieces: list[NDArray[np.float32]] = []
+        with self._scratch_sequences(1) as sequences:
+            while chunk := text[len(pieces) * size :][:size]:
+                try:
+                    pieces += self._hidden_states(sequences, [chunk])
+                except CacheFull:
+                    yield 0
+                else:
+                    if len(pieces) * size < len(text):
+                        yield size
+        return self._pooled(pieces)
+
+    @property
+    def _pooling(self) -> int:
+        return self._net.metadata.integer(self._net.key("pooling_type"), 0) or (LAST if self._net.causal else MEAN)
+
+    def _check_texts(self, texts: Sequence[Sequence[int]]) -> None:
+        if self._pooling not in (MEAN, FIRST, LAST):
+            raise UnsupportedModelError(f"the native backend lacks the pooling type {self._pooling}")
+        for text in texts:
+            check_tokens(text, 0, self.context_length, self._net.vocab_size)
+            if not self._net.causal and len(text) > self.batch_size:
+                raise ContextLengthError(f"{len(text)} tokens do not fit in this encoder's batch of {self.batch_size}")
+
+    @contextmanager
+    def _scratch_sequences(self, count: int) -> Iterator[list[int]]:
+        sequences = [self.create({}) for _ in range(count)]
+        try:
+            yield sequences
+        finally:
+            for sequence in sequences:
+                self.free(sequence)
+
+    def _hidden_states(self, sequences: Sequence[int], chunks: Sequence[Sequence[int]]) -> list[NDArray[np.float32]]:
+        """One step, and the rows of each chunk that pooling needs."""
+        only_last = self._pooling == LAST
+        feeds = [Feed(s, chunk, 1 if only_last else len(chunk)) for s, chunk in zip(sequences, chunks, strict=True)]
+        rows = self._hidden[: self._run(feeds, logits=False)].copy()
+        return np.split(rows, np.cumsum([feed.outputs for feed in feeds[:-1]], dtype=int))
+
+    def _pooled(self, pieces: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
+        rows = np.concatenate(pieces)
+        pooled = rows.mean(0, np.float64) if self._pooling == MEAN else rows[0 if self._pooling == FIRST else -1]
+        return np.asarray(pooled, np.float32)
 
     def close(self) -> None:
         self._pool.close()
