@@ -7,6 +7,9 @@ import time
 
 import pytest
 
+import ingle
+from ingle.backends import machine
+from ingle.batch.cluster import Worker
 from ingle.batch.ledger import Ledger
 from ingle.batch.origin import Origin
 from ingle.batch.rows import read_rows
@@ -165,3 +168,12 @@ def test_the_advice_for_a_missing_ray_installs_only_ray(batch, write_requests, m
     assert batch(*write_requests("a"), "--ray", "local") == 1
     (advised,) = shlex.split(capsys.readouterr().err.partition("pip install")[2])
     assert advised.startswith("ray[data")
+
+
+@pytest.mark.parametrize(("config", "actors_per_node", "threads"), [({}, 1, 2), ({}, 2, 1), ({"threads": 3}, 1, 3)])
+def test_an_actor_keeps_to_the_quota_of_its_node(parrot_path, monkeypatch, config, actors_per_node, threads):
+    monkeypatch.setattr(machine, "default_threads", lambda: 2)
+    config = config | {"backend": "parrot"}
+    origin = Origin.of(ingle.Model(parrot_path, **config))
+    with Worker(str(parrot_path), config, origin, 1, 32, actors_per_node)._model as model:
+        assert model.info.threads == threads

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from ingle.cli.main import main
+from tests.batch.outputs import answers
 from tests.parrot import INGLE
 
 pytestmark = pytest.mark.ray
@@ -69,6 +70,47 @@ with local_cluster(cpus=1):
     command = [INGLE, "batch", parrot_path, source, output, "--backend", "parrot"]
     subprocess.run([sys.executable, "-c", code, *command], timeout=600, check=True)
     assert [choice["message"]["content"] for _, (choice,) in choices(output)] == list("abc")
+
+
+def test_a_job_outlives_a_node(parrot_path, write_requests):
+    texts = [f"{number} is a number that takes a while to say. " * 6 for number in range(64)]
+    source, output = write_requests(texts)
+    command = [
+        INGLE,
+        "batch",
+        parrot_path,
+        source,
+        output,
+        "--backend",
+        "parrot",
+        "--concurrency",
+        "1",
+        "--no-speculate",
+    ]
+    subprocess.run([sys.executable, "-m", "tests.batch.lose_a_node", output, *command], timeout=600, check=True)
+    assert answers(output) == texts
+
+
+def test_a_local_cluster_needs_no_shared_memory(parrot_path, write_requests, without_shared_memory):
+    source, output = write_requests("ab")
+    command = [INGLE, "batch", parrot_path, source, output, "--backend", "parrot", "--ray", "local"]
+    subprocess.run([*without_shared_memory, *command], timeout=600, check=True)
+    assert answers(output) == list("ab")
+
+
+def test_a_node_with_another_model_answers_nothing(parrot_path, write_requests):
+    source, _ = write_requests("ab")
+    code = """
+import sys
+from pathlib import Path
+from ingle.batch.cluster import answer_on_ray
+from ingle.batch.origin import Origin
+from ingle.batch.rows import read_rows
+origin = Origin("of another model", "parrot.gguf")
+next(answer_on_ray("local", 1, sys.argv[1], {"backend": "parrot"}, origin, 1, read_rows(Path(sys.argv[2]), origin)))
+"""
+    job = subprocess.run([sys.executable, "-c", code, parrot_path, source], timeout=600, capture_output=True, text=True)
+    assert "differ from those that began this job" in job.stderr.splitlines()[-1]
 
 
 def test_the_ray_serve_example(smollm_path, tmp_path):
