@@ -7,12 +7,14 @@ engine's helper threads do, from a copy of what the caller could still change.
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ingle import prompts
 from ingle.chat.answers import for_answer
 from ingle.chat.format import detached
 from ingle.chat.messages import Messages, read_messages
+from ingle.chat.parser import Parser
 from ingle.engine.loop import Engine
 from ingle.engine.prefix_cache import Pin
 from ingle.engine.request import Request
@@ -40,8 +42,10 @@ class Call:
     def chat(self, messages: Messages, model: object) -> Stream:
         if isinstance(messages, str):
             prompts.check_text("the message", messages, self._engine.context_length)
-        elif self._deferred:
-            messages = read_messages(messages)
+        else:
+            messages = read_messages(messages)  # also a copy, which the caller cannot change while it is prepared
+            for message in messages:
+                prompts.check_text("a message", message["content"] or " ", self._engine.context_length)
 
         def prepare() -> None:
             prepared = self._chat.prepare(messages, self._options)
@@ -60,7 +64,7 @@ class Call:
             started = time.perf_counter()
             tokens = prompts.token_ids("the prompt", prompt, self._tokenizer)
             spent = Metrics(tokenize_time=time.perf_counter() - started)
-            self._transcript.parse_with(lambda: for_answer(PlainText(), self._options))
+            self._transcript.parse_with(partial(_plain_parser, self._options))
             self._begin(tokens, spent, self._chat.constrain_completion(self._options), keep_control=False)
 
         return self._start(prepare, model)
@@ -83,6 +87,10 @@ class Call:
         stream = Stream(self._transcript, self._engine, model)
         self._engine.submit(self._request, prepare if self._deferred else None)
         return stream
+
+
+def _plain_parser(options: Options) -> Parser:
+    return for_answer(PlainText(), options)
 
 
 def _in_event_loop() -> bool:

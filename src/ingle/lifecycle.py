@@ -16,7 +16,7 @@ from ingle.backends.protocol import Backend, Description, Provider, Runner, Sett
 from ingle.chat.format import ChatFormat
 from ingle.config import Config
 from ingle.engine.drafting import DraftModel
-from ingle.engine.locks import ProcessLock
+from ingle.engine.locks import ProcessLock, holding
 from ingle.engine.loop import Engine
 from ingle.errors import InvalidRequestError, ModelFileError, StateError, UnsupportedModelError
 from ingle.gguf.reader import ModelFile
@@ -90,54 +90,55 @@ class Lifecycle:
     @property
     def language(self) -> Language:
         """When cold, read from the file's header on first use."""
-        if language := self._language:
-            return language
-        with self._lock():
-            if self._language is None:
-                with self._reopened() as file:
-                    self._language = self._read_language(file)
-            return self._language
+        return self._language or self._cold_language()
+
+    @holding("_lock")
+    def _cold_language(self) -> Language:
+        if self._language is None:
+            with self._reopened() as file:
+                self._language = self._read_language(file)
+        return self._language
 
     def take_load_time(self) -> float:
         """The time spent loading and activating that no reply has reported yet."""
         times, self._load_times = self._load_times, []
         return sum(times)
 
+    @holding("_lock")
     def warm(self) -> None:
-        with self._lock():
-            if self._weights is None:
-                with self._reopened() as file:
-                    self._load(file)
+        if self._weights is None:
+            with self._reopened() as file:
+                self._load(file)
 
+    @holding("_lock")
     def activate(self) -> None:
-        with self._lock():
-            if self._weights is None:
-                raise StateError("a cold model cannot be activated; call warm() first")
-            if self._engine is None:
-                with self._timed("activated"), _activating():
-                    engine = self._engine = self._start_engine(self._weights)
-                    budgets.rebalance()
-                self._info = dataclasses.replace(self._info, context_length=engine.context_length)
-                self._when_dropped = weakref.finalize(self, engine.close_soon)
-
-    def deactivate(self) -> None:
-        with self._lock():
-            if self._engine:
-                self._engine.close()
-                self._when_dropped.detach()
-                self._engine, self._runners = None, []
-
-    def unload(self) -> None:
-        with self._lock():
-            self.deactivate()
-            weights, self._weights, self._language = self._weights, None, None
-            self._load_times.clear()
-            if weights:
-                weights.backend.close()
-                if weights.draft:
-                    weights.draft.close()
-                gc.collect()  # finished requests and compiled grammars hold the tokenizer in cycles
+        if self._weights is None:
+            raise StateError("a cold model cannot be activated; call warm() first")
+        if self._engine is None:
+            with self._timed("activated"), _activating():
+                engine = self._engine = self._start_engine(self._weights)
                 budgets.rebalance()
+            self._info = dataclasses.replace(self._info, context_length=engine.context_length)
+            self._when_dropped = weakref.finalize(self, engine.close_soon)
+
+    @holding("_lock")
+    def deactivate(self) -> None:
+        if self._engine:
+            self._engine.close()
+            self._when_dropped.detach()
+            self._engine, self._runners = None, []
+
+    @holding("_lock")
+    def unload(self) -> None:
+        self.deactivate()
+        weights, self._weights, self._language = self._weights, None, None
+        self._load_times.clear()
+        if weights:
+            weights.backend.close()
+            if weights.draft:
+                weights.draft.close()
+            gc.collect()  # finished requests and compiled grammars hold the tokenizer in cycles
+            budgets.rebalance()
 
     @contextmanager
     def _timed(self, done: str) -> Iterator[None]:

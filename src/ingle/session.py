@@ -8,7 +8,7 @@ from os import PathLike
 from typing import Any, NamedTuple, Protocol, Self
 
 from ingle import checks, session_file
-from ingle.engine.locks import ProcessLock
+from ingle.engine.locks import ProcessLock, holding
 from ingle.engine.loop import Engine
 from ingle.engine.prefix_cache import Pin
 from ingle.engine.snapshots import restore_snapshot, take_snapshot
@@ -54,72 +54,72 @@ class Session:
         self._lock = ProcessLock()
 
     @property
+    @holding("_lock")
     def messages(self) -> list[Message]:
         """A copy of the history, without a turn that is still running. Assign to replace it."""
-        with self._lock():
-            return copy.deepcopy(self._history + self._turn_messages())
+        return copy.deepcopy(self._history + self._turn_messages())
 
     @messages.setter
+    @holding("_lock")
     def messages(self, messages: Sequence[Mapping[str, Any]]) -> None:
-        with self._lock():
-            self._settle()
-            self._history = _own_copy(messages)
+        self._settle()
+        self._history = _own_copy(messages)
 
     def chat(self, message: Said, **options: Any) -> Reply:
         """`message` is the user's text, one message, or several (such as tool results)."""
         with self.stream_chat(message, **options) as stream:
             return stream.reply
 
-    def stream_chat(self, message: Said, **options: Any) -> Stream:
+    @holding("_lock")
+    def stream_chat(self, /, message: Said, **options: Any) -> Stream:
         if message == "":
             raise InvalidRequestError("the message is empty")
         if isinstance(message, str):
             message = {"role": "user", "content": message}
         said = _own_copy([message] if isinstance(message, Mapping) else message)
-        with self._lock():
-            self._settle()
-            options = {**self._options, **options}
-            stream = self._model._stream_chat(self._history + said, options, self._pin)
-            self._turn, self._last_options = _Turn(said, stream._transcript), options
-            return stream
+        self._settle()
+        options = {**self._options, **options}
+        stream = self._model._stream_chat(self._history + said, options, self._pin)
+        self._turn, self._last_options = _Turn(said, stream._transcript), options
+        return stream
 
+    @holding("_lock")
     def clear(self) -> None:
         """Starts again from the system message."""
-        with self._lock():
-            self._settle()
-            self._reset(self._opening)
+        self._settle()
+        self._reset(self._opening)
 
+    @holding("_lock")
     def save(self, path: str | PathLike[str]) -> None:
         """Writes the history and the KV state to one file that only its owner can read."""
         target = checks.path("path", path)
-        with self._lock():
-            self._settle()
-            snapshot = None
-            if engine := self._model._engine_if_active():
-                snapshot = engine.run_with_state(partial(take_snapshot, pin=self._pin, likely_next=self._likely_next()))
-            session_file.write(target, self._history, snapshot)
+        self._settle()
+        snapshot = None
+        if engine := self._model._engine_if_active():
+            snapshot = engine.run_with_state(partial(take_snapshot, pin=self._pin, likely_next=self._likely_next()))
+        session_file.write(target, self._history, snapshot)
 
+    @holding("_lock")
     def restore(self, path: str | PathLike[str]) -> None:
         """Replaces the conversation with a saved one. KV state that does not fit this model is computed again."""
         messages, snapshot = session_file.read(checks.path("path", path))
-        with self._lock():
-            self._settle()
-            self._reset(messages)
-            self._opening = [message for message in messages[:1] if message.get("role") == "system"]
-            engine = self._model._engine_if_active()
-            if engine and snapshot:
-                owner = self._model.options.replace(**self._last_options).cache_key
-                engine.run_with_state(partial(restore_snapshot, pin=self._pin, saved=snapshot, owner=owner))
+        self._settle()
+        self._reset(messages)
+        self._opening = [message for message in messages[:1] if message.get("role") == "system"]
+        engine = self._model._engine_if_active()
+        if engine and snapshot:
+            owner = self._model.options.replace(**self._last_options).cache_key
+            engine.run_with_state(partial(restore_snapshot, pin=self._pin, saved=snapshot, owner=owner))
 
+    @holding("_lock")
     def close(self) -> None:
         """Cancels a running turn and releases the KV cache. `messages` can still be read."""
-        with self._lock():
-            if self._turn:
-                self._turn.transcript.request.cancel()
-            with suppress(StateError):  # closed already
-                self._settle()
-            self._closed = True
-            self._release()
+        if self._turn:
+            self._turn.transcript.request.cancel()
+        with suppress(StateError):  # closed already
+            self._settle()
+        self._closed = True
+        self._release()
 
     def __enter__(self) -> Self:
         return self

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator
 from typing import Any, Self
 
-from ingle.engine.locks import ProcessLock
+from ingle.engine.locks import ProcessLock, holding
 from ingle.engine.loop import Engine
 from ingle.engine.work import Listeners
 from ingle.reply import Event, Reply
@@ -50,13 +50,13 @@ class Stream:
         """Every event of every choice, for `for` or `async for`."""
         return Events(self)
 
+    @holding("_reading")
     def stop(self) -> None:
         """Ends generation now. The reply, and a session, keep what iterating has given: all, if nobody iterates."""
-        with self._reading():
-            was_final, self._transcript.final = self._transcript.final, True
-            self._request.end("stop")
-            if self._positions and not (was_final or self._transcript.cancelled):
-                self._transcript.keep_only(max(self._positions.values()))
+        was_final, self._transcript.final = self._transcript.final, True
+        self._request.end("stop")
+        if self._positions and not (was_final or self._transcript.cancelled):
+            self._transcript.keep_only(max(self._positions.values()))
 
     def cancel(self) -> None:
         """Ends generation now. A session forgets the whole turn. Does nothing once the end has been read."""
@@ -136,15 +136,15 @@ class Stream:
     def _has_news(self) -> bool:
         return self._transcript.behind or self._request.done
 
+    @holding("_reading")
     def _take(self, view: str) -> Event | None:
-        with self._reading():
-            self._transcript.catch_up()
-            events = self._transcript.events
-            while self._positions.setdefault(view, 0) < len(events):
-                event = events[self._positions[view]]
-                self._positions[view] += 1
-                if view == "events" or (event.kind == "text" and event.text and not event.choice):
-                    return event
+        self._transcript.catch_up()
+        events = self._transcript.events
+        while self._positions.setdefault(view, 0) < len(events):
+            event = events[self._positions[view]]
+            self._positions[view] += 1
+            if view == "events" or (event.kind == "text" and event.text and not event.choice):
+                return event
         return None
 
     def _wait(self, listeners: Listeners, ready: Callable[[], bool]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ingle.chat.parser import Parser
-from ingle.engine.locks import ProcessLock
+from ingle.engine.locks import ProcessLock, holding
 from ingle.engine.request import Choice, Piece, Request
 from ingle.engine.work import as_error
 from ingle.errors import Error
@@ -63,33 +63,33 @@ class Transcript:
         first = self.request.choices[0]
         return self._is_cut or (first.ending == "stop" and first.truncated)
 
+    @holding("_lock")
     def catch_up(self) -> None:
-        with self._lock():
-            if self._is_cut or not (self.behind or self._is_reading):
-                return
-            if self._is_reading or not self._tracks:  # an interrupt ends a parser for good, so all is read again
-                self._tracks = [_Track(self._new_parser()) for _ in self.request.choices]
-                self.events, self._token_counts, self._pieces_read = [], [], 0
-            self._is_reading = True
-            while self.behind:
-                self._read(self.request.pieces[self._pieces_read])
-                self._pieces_read += 1
-            self._is_reading = False
+        if self._is_cut or not (self.behind or self._is_reading):
+            return
+        if self._is_reading or not self._tracks:  # an interrupt ends a parser for good, so all is read again
+            self._tracks = [_Track(self._new_parser()) for _ in self.request.choices]
+            self.events, self._token_counts, self._pieces_read = [], [], 0
+        self._is_reading = True
+        while self.behind:
+            self._read(self.request.pieces[self._pieces_read])
+            self._pieces_read += 1
+        self._is_reading = False
 
+    @holding("_lock")
     def keep_only(self, events: int) -> None:
         """Makes the reply of a request that is done end where its reader stopped."""
-        with self._lock():
-            self.catch_up()
-            if events < len(self.events):
-                del self.events[events:]
-                self._is_cut, self._outcome = True, None
+        self.catch_up()
+        if events < len(self.events):
+            del self.events[events:]
+            self._is_cut, self._outcome = True, None
 
+    @holding("_lock")
     def outcome(self) -> tuple[Reply, Error | None]:
         """The reply of a request that is done, and the error that ended it, if one did."""
-        with self._lock():
-            if self._outcome is None or (self.cancelled and self._outcome[0].finish_reason != "cancelled"):
-                self._outcome = self._conclude()
-            return self._outcome
+        if self._outcome is None or (self.cancelled and self._outcome[0].finish_reason != "cancelled"):
+            self._outcome = self._conclude()
+        return self._outcome
 
     def _read(self, piece: Piece) -> None:
         track = self._tracks[piece.choice]
@@ -110,8 +110,8 @@ class Transcript:
     def _conclude(self) -> tuple[Reply, Error | None]:
         request = self.request
         self.catch_up()
-        with request.lock():  # the engine notes the last token's time just after it ends the request
-            error, metrics = request.error, self._metrics()
+        request.wait_for_step()  # the engine notes the last token's time just after it ends the request
+        error, metrics = request.error, self._metrics()
         error = None if self._is_cut else error  # which lay beyond where the reader stopped
         places: list[list[int]] = [[] for _ in request.choices]
         for place, event in enumerate(self.events):

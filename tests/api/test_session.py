@@ -204,3 +204,46 @@ def test_a_well_sealed_file_of_nonsense_gives_a_typed_error_or_a_normal_run(load
 def test_an_empty_message_is_refused_as_in_chat(load):
     with load().session() as session, pytest.raises(ingle.InvalidRequestError, match="empty"):
         session.chat("")
+
+
+@pytest.mark.parametrize("ended", [False, True])
+def test_stop_keeps_what_a_slow_reader_was_given(load, ended):
+    session = load().session(max_tokens=40 if ended else 4000, logprobs=0)
+    stream = session.stream_chat("one")
+    given = [next(stream) for _ in range(3)]
+    if ended:
+        wait_unread(stream)
+    stream.stop()
+    reply = stream.reply
+    assert (list(stream), reply.finish_reason) == ([], "stop")
+    assert reply.text == session.messages[-1]["content"] == "".join(given)
+    assert len(reply.token_ids) == len(reply.logprobs) == reply.usage.completion_tokens == 3
+
+
+def test_stop_keeps_all_if_nobody_iterates(load):
+    session = load().session(max_tokens=40)
+    stream = session.stream_chat("one")
+    wait_unread(stream)
+    stream.stop()
+    assert len(stream.reply.token_ids) == 40 and session.messages[-1]["content"] == stream.reply.text
+
+
+def test_stop_during_prefill_leaves_no_empty_turn(load):
+    backend = Scripted()
+    session = load(backend).session(**SHORT)
+    backend.hold()
+    session.stream_chat("one").stop()
+    backend.resume()
+    assert session.messages == [{"role": "user", "content": "one"}]
+    assert session.chat("two").text and len(session.messages) == 3
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_a_turn_that_was_taken_back_is_not_saved(load, tmp_path, recurrent):
+    session = load(Scripted(recurrent=recurrent)).session(**SHORT)
+    session.chat("one")
+    stream = session.stream_chat("secret")
+    wait_unread(stream)
+    stream.cancel()
+    session.save(tmp_path / "chat")
+    assert json.dumps(list(b"secret"))[1:-1].encode() not in (tmp_path / "chat").read_bytes()

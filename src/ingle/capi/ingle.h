@@ -139,7 +139,7 @@ typedef enum ingle_event {
 
 typedef enum ingle_flow {
     INGLE_FLOW_CONTINUE = 0,
-    INGLE_FLOW_STOP = 1,  /* end with INGLE_OK; a session keeps the turn so far */
+    INGLE_FLOW_STOP = 1,  /* end with INGLE_OK; the result and a session keep what the callback was given */
     INGLE_FLOW_CANCEL = 2 /* end with INGLE_CANCELLED; a session forgets the turn */
 } ingle_flow;
 

@@ -36,7 +36,6 @@ class Engine:
         self._unfinished: set[Work] = set()
         self._job_lead = 0.0  # seconds that jobs have had beyond generation, while both had work
         self._preparers = ThreadPoolExecutor(_PREPARERS, "ingle-preparer")  # starts threads only when it is used
-        self._submitting = threading.Lock()  # nothing that someone will wait for enters the inbox once it is closed
         self._closed = self._stopping = False
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="ingle-engine", daemon=True)
@@ -113,13 +112,17 @@ class Engine:
         self._thread.join()
 
     def _submit(self, work: Work, enqueue: Callable[[], object]) -> None:
+        """Needs no lock: either closing finds the work among the unfinished, or this finds the engine closed."""
         self.check_process()
-        with self._submitting:
-            if self._closed:
-                raise StateError("the model is no longer active")
-            work.on_done.extendleft([self._interrupt, partial(self._unfinished.discard, work)])
-            self._unfinished.add(work)
+        work.on_done.extendleft([self._interrupt, partial(self._unfinished.discard, work)])
+        self._unfinished.add(work)
+        if self._closed:
+            work.cancel()
+            raise StateError("the model is no longer active")
+        try:
             enqueue()
+        except RuntimeError as error:  # the preparers have shut down, or no thread could start
+            work.cancel(as_error(error))
 
     def _interrupt(self) -> None:
         if scheduler := getattr(self, "_scheduler", None):  # which is gone once the engine has shut down
@@ -135,8 +138,7 @@ class Engine:
             self._inbox.put(partial(request.cancel, as_error(error)))
 
     def _refuse_more(self) -> None:
-        with self._submitting:
-            self._closed = True
+        self._closed = True
         self._cancel_all()
 
     def _cancel_all(self) -> None:

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from ingle.engine.locks import ProcessLock
+from ingle.engine.locks import ProcessLock, holding
 from ingle.engine.sampler import Row, Sampler, discourage, largest, log_probabilities
 from ingle.engine.work import Listeners, Work, call_each
 from ingle.errors import Error
@@ -70,22 +70,39 @@ class Request(Work):
     ) -> None:
         constraints = [new_constraint() for _ in self.choices]
         forced = [constraint.forced() if constraint else [] for constraint in constraints]
-        with self.lock():  # not around the slow part above, for which a cancel must not wait
-            if not self.done:
-                self.prompt, self.preamble_length, self.submitted_at = prompt, preamble_length, time.perf_counter()
-                for choice in self.choices:
-                    choice.begin(constraints[choice.index], forced[choice.index], keep_control)
+        self._begin(prompt, preamble_length, constraints, forced, keep_control)
         call_each(self.on_pieces)
+
+    @holding("lock")  # not around the slow part above, for which a cancel must not wait
+    def _begin(
+        self,
+        prompt: list[int],
+        preamble_length: int,
+        constraints: list[Constraint | None],
+        forced: list[list[int]],
+        keep_control: bool,
+    ) -> None:
+        if not self.done:
+            self.prompt, self.preamble_length, self.submitted_at = prompt, preamble_length, time.perf_counter()
+            for choice in self.choices:
+                choice.begin(constraints[choice.index], forced[choice.index], keep_control)
 
     def end(self, ending: Ending, error: Error | None = None) -> None:
         """Ends every choice that is still running. Only the first call has any effect."""
-        with self.lock():
-            if not self.done:
-                self.error = error
-                for choice in self.choices:
-                    choice.finish(ending)
-                self.check_done()  # in case an interrupt cut an earlier call short
+        self._finish_choices(ending, error)
         self.announce()
+
+    @holding("lock")
+    def _finish_choices(self, ending: Ending, error: Error | None) -> None:
+        if not self.done:
+            self.error = error
+            for choice in self.choices:
+                choice.finish(ending)
+            self.check_done()  # in case an interrupt cut an earlier call short
+
+    @holding("lock")
+    def wait_for_step(self) -> None:
+        """Returns once the engine is not in the middle of changing it."""
 
     def cancel(self, error: Error | None = None) -> None:
         self.end("cancelled", error)

@@ -15,6 +15,7 @@ from ingle.errors import OutOfMemoryError
 
 HUGE_PAGE = 2 << 20
 SLACK = 4096  # kernels may read whole registers past the end of what they use
+_UNRESERVED = getattr(mmap, "MAP_NORESERVE", 0)
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -25,7 +26,8 @@ class Block:
     """Zeroed memory on a huge page's boundary. It is unmapped when the last array on it goes."""
 
     def __init__(self, size: int) -> None:
-        private: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if os.name == "posix" else {}
+        # Unless it is marked as unreserved, a large budget counts as used when the host forks, and the fork fails.
+        private: dict[str, Any] = {"flags": mmap.MAP_PRIVATE | _UNRESERVED} if os.name == "posix" else {}
         try:
             mapping = mmap.mmap(-1, round_up(size + SLACK, HUGE_PAGE) + HUGE_PAGE, **private)
         except (OSError, OverflowError) as error:
