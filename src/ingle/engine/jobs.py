@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingle.backends.protocol import CacheFull, EmbedsInSteps, Feed, Interrupted, Runner
+from ingle.engine.pacing import Pacing
 from ingle.engine.sampler import non_finite_error
 from ingle.engine.scheduler import Scheduler
 from ingle.engine.work import Work, as_error
@@ -180,10 +181,11 @@ class JobQueue:
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.jobs: list[Job[Any]] = []
+        self._pacing = Pacing(scheduler.runner.batch_size, scheduler.runner.chunk_unit)  # their contexts are shorter
 
     @property
     def piece_tokens(self) -> int:
-        return self.scheduler.pacing.step_tokens
+        return self._pacing.step_tokens
 
     def add(self, job: Job[Any]) -> None:
         job.served = min((other.served for other in self.jobs), default=0.0)
@@ -218,7 +220,7 @@ class JobQueue:
             for job in tokens:
                 job.cancel(as_error(error))
             raise
-        self.scheduler.pacing.record(len(tokens), sum(tokens.values()), time.perf_counter() - started, prefill=True)
+        self._pacing.record(len(tokens), sum(tokens.values()), time.perf_counter() - started, prefill=True)
         owners = Counter(job.owner for job in self.jobs)
         for job, count in tokens.items():
             job.served += count * owners[job.owner]

@@ -22,6 +22,7 @@ from ingle.errors import StateError
 from ingle.log import log_failure
 
 _PREPARERS = 4  # so that a slow grammar holds up no other request; more would only contend for the GIL
+_NEWCOMERS_CREDIT = 1.0  # seconds that generation may borrow from jobs, so that a new request starts at once
 
 
 class Engine:
@@ -35,6 +36,7 @@ class Engine:
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()  # safe even from a finalizer
         self._unfinished: set[Work] = set()
         self._job_lead = 0.0  # seconds that jobs have had beyond generation, while both had work
+        self._has_newcomer = False
         self._preparers = ThreadPoolExecutor(_PREPARERS, "ingle-preparer")  # starts threads only when it is used
         self._closed = self._stopping = False
         self._pid = os.getpid()
@@ -63,7 +65,7 @@ class Engine:
         if prepare:
             self._submit(request, lambda: self._preparers.submit(self._prepare, request, prepare))
         else:
-            self._submit(request, lambda: self._inbox.put(partial(self._scheduler.add, request)))
+            self._submit(request, lambda: self._inbox.put(partial(self._add, request)))
 
     def submit_job(self, job: Job[Any]) -> None:
         self._submit(job, lambda: self._inbox.put(partial(self._jobs.add, job)))
@@ -124,6 +126,10 @@ class Engine:
         except RuntimeError as error:  # the preparers have shut down, or no thread could start
             work.cancel(as_error(error))
 
+    def _add(self, request: Request) -> None:
+        self._scheduler.add(request)
+        self._has_newcomer = True
+
     def _interrupt(self) -> None:
         if scheduler := getattr(self, "_scheduler", None):  # which is gone once the engine has shut down
             scheduler.interrupter.check()
@@ -133,7 +139,7 @@ class Engine:
         try:
             if not request.done:
                 prepare()
-                self._inbox.put(partial(self._scheduler.add, request))
+                self._inbox.put(partial(self._add, request))
         except BaseException as error:  # a panic in a library's Rust is no Exception
             self._inbox.put(partial(request.cancel, as_error(error)))
 
@@ -168,13 +174,14 @@ class Engine:
         if self._stopping:
             return
         contended, started = scheduler.busy and jobs.jobs, time.perf_counter()
-        if jobs.jobs and (not contended or self._job_lead <= 0):
+        if jobs.jobs and (not contended or self._job_lead <= -_NEWCOMERS_CREDIT * self._has_newcomer):
             scheduler.retire_finished()  # a session's turn that has just been stopped goes to its pin
             scheduler.announce()
             jobs.advance()
             self._job_lead = self._job_lead + time.perf_counter() - started if contended else 0.0
         elif scheduler.busy:
             jobs.drop_finished()
+            self._has_newcomer = False
             scheduler.step(sole_user=not jobs.jobs)
             self._job_lead = self._job_lead - (time.perf_counter() - started) if contended else 0.0
 

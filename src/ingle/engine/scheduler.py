@@ -117,12 +117,17 @@ class Scheduler:
         shares = self._fair_part(decoding) if len(decoding) > FAIR_SHARE else decoding
         taken = len(shares)
         if prompts:
-            first = self._steps % 2
-            prompts[first:] = sorted(prompts[first:], key=lambda prompt: prompt[0])
+            oldest = prompts[0]
+            prompts.sort(key=lambda prompt: prompt[0])
+            assured = 1
+            if self._steps % 2 and oldest is not prompts[0]:  # it leaves room for a prompt that one step finishes
+                prompts.remove(oldest)
+                assured += prompts[0][0] <= self.pacing.step_tokens
+                prompts.insert(assured - 1, oldest)
             for index, (pending, run, entry) in enumerate(prompts):
                 until = min(run.checkpoints, default=len(entry.tokens))
                 count = self.pacing.chunk(until - entry.length, taken)
-                if not count or (index and taken >= self.pacing.step_tokens):
+                if not count or (index >= assured and taken >= self.pacing.step_tokens):
                     break
                 shares.append(
                     Share(run, entry, entry.tokens[entry.length : entry.length + count], [], count == pending)
