@@ -25,7 +25,7 @@ class Settings:
 
     threads: int
     context_length: int | None = None  # None: the trained length, or what `cache_bytes` holds if that is less
-    cache_bytes: int | None = None  # None: `machine.default_cache_bytes()` at activation
+    cache_bytes: int | None = None  # None: `budgets.default_cache_bytes()` at activation
     batch_size: int | None = None  # None: the backend's own choice
     adapters: Mapping[str, Path] = field(default_factory=dict)
     device: Literal["cpu", "gpu"] = "cpu"

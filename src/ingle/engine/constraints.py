@@ -83,8 +83,8 @@ class Vocabulary:
     def _encode_plain(self, text: str) -> list[int]:
         wanted = text.encode()
         for lead in ("", "\x02"):  # a control character takes the added space and merges with nothing
-            tokens = self.tokenizer.encode(lead + text, special="none")
-            tokens = tokens[len(self.tokenizer.encode(lead, special="none")) :]
+            tokens = self.tokenizer.encode(lead + text, special="none", strict=False)
+            tokens = tokens[len(self.tokenizer.encode(lead, special="none", strict=False)) :]
             if b"".join(map(self.tokenizer.token_bytes, tokens)) == wanted:
                 return tokens
         return self.guidance.greedy_tokenize(text)  # the tokenizer normalises this text into another
