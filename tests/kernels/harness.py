@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
+from ingle.backends.budgets import Budget
 from ingle.backends.native.sequences import Sequences, Stored
 from ingle.backends.protocol import Feed
 from ingle.gguf.reader import Tensor
@@ -46,7 +47,7 @@ class Machine:
         self.graph, self.memory = graph, Memory(graph.work, beside=graph.weights.load(code, 1))
         self.program = Program(graph.operations, code, self.memory)
         self.pool = Pool(code[SERVE], threads, graph.scratch_bytes)
-        self.sequences = Sequences(graph, 1 << 28)
+        self.sequences = Sequences(graph, Budget(1 << 28, 1 << 28))
 
     def __enter__(self):
         return self
