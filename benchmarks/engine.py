@@ -10,7 +10,7 @@ import numpy as np
 
 import ingle
 from benchmarks.speed import DECODE, peer_rate
-from ingle import speed
+from ingle.api import speed
 from ingle.engine.sampler import Sampler
 
 SOURCE = '''def merge_intervals(intervals):

@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 import ingle
-from ingle import speed
+from ingle.api import speed
 
 # Timed by its own metrics. Each prompt is new, so its prefix cache has nothing to offer.
 PEER = """

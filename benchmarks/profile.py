@@ -9,18 +9,18 @@ import numpy as np
 
 from ingle.backends import native
 from ingle.backends.protocol import Feed, Settings
+from ingle.devices.cpu.jit import library
+from ingle.devices.cpu.jit.isa import selected
+from ingle.devices.cpu.memory import Memory, Region
+from ingle.devices.cpu.program import Operation, Program
 from ingle.gguf.reader import ModelFile
-from ingle.jit import library
-from ingle.jit.isa import selected
-from ingle.jit.memory import Memory, Region
-from ingle.jit.program import Operation, Program
 
 STAMP = library.Kernel("benchmarks.profile", "stamp")
 
 
 def stamp():
-    from ingle.jit.tracing import I64, Bytes, traced
-    from ingle.jit.values import INT32, call
+    from ingle.devices.cpu.jit.tracing import I64, Bytes, traced
+    from ingle.devices.cpu.jit.values import INT32, call
 
     @traced
     def read_clock(out):
@@ -42,13 +42,14 @@ def main():
     args = parser.parse_args()
     with ModelFile(args.model) as file:
         runner = native.load(file, Settings(args.threads, batch_size=max(384, *args.tokens))).activate()
-    operations, sequence = runner._net.graph.operations, runner.create({})
+    executor = runner._executor
+    operations, sequence = executor.plan.operations_for(()), runner.create({})
     for start in range(0, args.depth, 256):
         runner.step([Feed(sequence, range(min(256, args.depth - start)), 0)])
 
     stamps = Region()
     start = stamps.reserve(16 * (len(operations) + 1))
-    memory, code = Memory(stamps, beside=runner._memory), runner._code | library.load([STAMP], selected())
+    memory, code = Memory(stamps, beside=executor.memory), executor.code | library.load([STAMP], selected())
     stamped = [Operation(STAMP, 1, None, {"out": start})]
     for index, operation in enumerate(operations, 1):
         stamped += [operation, Operation(STAMP, 1, None, {"out": start + 16 * index})]
@@ -58,7 +59,7 @@ def main():
         runner.step([Feed(sequence, range(count), count if count <= 16 else 1)])  # its tables stay, to be run again
         samples, deadline = [], time.perf_counter() + 1.5
         while len(samples) < 3 or time.perf_counter() < deadline:
-            runner._pool.run(program)
+            executor.pool.run(program)
             samples.append(np.diff(memory.array(start, np.int64, len(operations) + 1, 2) @ [10**9, 1]) / 1e6)
         spent = Counter()
         for operation, milliseconds in zip(operations, np.median(samples, axis=0), strict=True):

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import ingle
-from ingle import speed
+from ingle.api import speed
 
 PROMPT, TOKENS = 512, 64
 LARGE, SMALL = "qwen3-1.7b-shape", "smollm2-360m"

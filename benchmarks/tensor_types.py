@@ -8,8 +8,8 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from benchmarks.speed import compare
+from ingle.devices.formats import formats
 from ingle.gguf.types import BY_NAME
-from ingle.kernels.formats import formats
 from tests.kernels.test_matmul import dequantize
 from tests.models.random_files import Sizes, sketch_of
 

@@ -9,7 +9,7 @@ import timeit
 from pathlib import Path
 
 import ingle
-from ingle import speed
+from ingle.api import speed
 
 
 def rates(model):

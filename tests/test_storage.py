@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ingle.storage import replacing
+from ingle.base.storage import replacing
 
 WRITER = """
 import pathlib, sys
-from ingle.storage import replacing
+from ingle.base.storage import replacing
 with replacing(pathlib.Path(sys.argv[1])) as draft:
     draft.write_text("theirs")
     print(flush=True)

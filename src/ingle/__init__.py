@@ -6,7 +6,7 @@ Names load on first use, so that `import ingle` is quick and a program that only
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ingle.errors import (
+from ingle.base.errors import (
     ContextLengthError,
     Error,
     GrammarError,
@@ -20,17 +20,17 @@ from ingle.errors import (
 )
 
 if TYPE_CHECKING:
+    from ingle.api.job import Job
+    from ingle.api.model import Model, load
+    from ingle.api.session import Session
+    from ingle.api.stream import Stream
+    from ingle.base.log import configure_logging
+    from ingle.base.options import Options
+    from ingle.base.reply import Event, Logprob, Metrics, Reply, ToolCall, Usage
     from ingle.chat.template import ChatTemplate
-    from ingle.config import Config
-    from ingle.info import ModelInfo
-    from ingle.job import Job
-    from ingle.lifecycle import State
-    from ingle.log import configure_logging
-    from ingle.model import Model, load
-    from ingle.options import Options
-    from ingle.reply import Event, Logprob, Metrics, Reply, ToolCall, Usage
-    from ingle.session import Session
-    from ingle.stream import Stream
+    from ingle.loading.config import Config
+    from ingle.loading.info import ModelInfo
+    from ingle.loading.lifecycle import State
     from ingle.text.tokenizer import Tokenizer
 
 __version__ = "0.1.0"
@@ -44,16 +44,16 @@ __all__ = [
 
 _MODULES = {
     "chat.template": ["ChatTemplate"],
-    "config": ["Config"],
-    "info": ["ModelInfo"],
-    "job": ["Job"],
-    "lifecycle": ["State"],
-    "log": ["configure_logging"],
-    "model": ["Model", "load"],
-    "options": ["Options"],
-    "reply": ["Event", "Logprob", "Metrics", "Reply", "ToolCall", "Usage"],
-    "session": ["Session"],
-    "stream": ["Stream"],
+    "loading.config": ["Config"],
+    "loading.info": ["ModelInfo"],
+    "api.job": ["Job"],
+    "loading.lifecycle": ["State"],
+    "base.log": ["configure_logging"],
+    "api.model": ["Model", "load"],
+    "base.options": ["Options"],
+    "base.reply": ["Event", "Logprob", "Metrics", "Reply", "ToolCall", "Usage"],
+    "api.session": ["Session"],
+    "api.stream": ["Stream"],
     "text.tokenizer": ["Tokenizer"],
 }
 

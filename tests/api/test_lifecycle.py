@@ -206,7 +206,8 @@ def test_the_environment_sets_the_log_level_and_prompts_stay_out(scripted_file):
 
 def test_importing_loads_nothing_heavy():
     script = "import sys, ingle; print([name for name in sys.modules if name.startswith(('numpy', 'ingle.'))])"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "['ingle.errors']"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert loaded.strip() == "['ingle.base', 'ingle.base.errors']"
     assert all(hasattr(ingle, name) for name in ingle.__all__)
 
 

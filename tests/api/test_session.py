@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import ingle
-from ingle import session_file
+from ingle.api import session_file
 from tests.scripted import Scripted
 
 SHORT = {"max_tokens": 8, "temperature": 0}

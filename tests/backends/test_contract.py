@@ -10,7 +10,7 @@ import pytest
 
 from ingle.backends import registry
 from ingle.backends.protocol import CacheFull, Feed, Settings
-from ingle.errors import ContextLengthError, InvalidRequestError, ModelFileError, OutOfMemoryError
+from ingle.base.errors import ContextLengthError, InvalidRequestError, ModelFileError, OutOfMemoryError
 from ingle.gguf.reader import ModelFile
 from tests.backends import tiny_files
 

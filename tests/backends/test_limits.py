@@ -3,7 +3,7 @@ import pytest
 from ingle.backends import machine
 from ingle.backends.limits import plan_cache
 from ingle.backends.protocol import Description, Settings
-from ingle.errors import OutOfMemoryError
+from ingle.base.errors import OutOfMemoryError
 
 MIB = 2**20
 MODEL = Description(vocab_size=9, trained_context=400, weight_bytes=0, cache_bytes_per_token=MIB, instruction_set=None)

@@ -5,7 +5,7 @@ import pytest
 from ingle.backends import registry
 from ingle.backends.llama_cpp.library import bindings
 from ingle.backends.protocol import API_VERSION, Settings
-from ingle.errors import InvalidRequestError, UnsupportedModelError
+from ingle.base.errors import InvalidRequestError, UnsupportedModelError
 from ingle.gguf.reader import ModelFile
 from tests.backends import tiny_files
 

@@ -14,10 +14,10 @@ from pathlib import Path
 import pytest
 
 import ingle
+from ingle.base.storage import cache_dir
 from ingle.capi.build import _compile_command, build
 from ingle.capi.library import Library
 from ingle.capi.status import ABI_VERSION, Status
-from ingle.storage import cache_dir
 from tests.backends import tiny_files
 
 HERE = Path(__file__).parent

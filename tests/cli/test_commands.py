@@ -12,7 +12,7 @@ def test_help_imports_nothing_heavy():
     code = "import sys; from ingle.cli.main import main; main(['--help']); print(*sys.modules, file=sys.stderr)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert all(command.split()[0] in done.stdout for command in COMMANDS)
-    assert not {"numpy", "pydantic", "starlette", "prompt_toolkit", "ingle.model"} & set(done.stderr.split())
+    assert not {"numpy", "pydantic", "starlette", "prompt_toolkit", "ingle.api.model"} & set(done.stderr.split())
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -140,12 +140,12 @@ def test_a_step_for_a_caller_who_left_is_abandoned_and_harms_nobody(load_family,
     model, fresh = load_family(speculate=False), load_family(prefix_cache=False)
     run, started, cancelled, abandoned = NativeRunner._run, threading.Event(), threading.Event(), []
 
-    def held(runner, feeds, logits):
+    def held(runner, feeds, **settings):
         if any(len(feed.tokens) > 20 for feed in feeds) and not started.is_set():
             started.set()
             assert cancelled.wait(30)
         try:
-            return run(runner, feeds, logits)
+            return run(runner, feeds, **settings)
         except Interrupted:
             abandoned.append(len(feeds))
             raise

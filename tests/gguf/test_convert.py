@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from ingle.errors import InvalidRequestError, ModelFileError, UnsupportedModelError
+from ingle.base.errors import InvalidRequestError, ModelFileError, UnsupportedModelError
 from ingle.gguf.convert import TYPES, convert
 from ingle.gguf.header import read_metadata
 from ingle.text.tokenizer import Tokenizer

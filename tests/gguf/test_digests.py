@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
-from ingle.errors import ModelFileError
+from ingle.base.errors import ModelFileError
 from ingle.gguf.digests import digest_of
 from ingle.gguf.reader import ModelFile, content_digest
 from tests.gguf.files import overwrite_unseen, write_gguf

@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 import pytest
 
-from ingle.errors import Error, ModelFileError, StateError, UnsupportedModelError
+from ingle.base.errors import Error, ModelFileError, StateError, UnsupportedModelError
 from ingle.gguf.header import read_metadata
 from ingle.gguf.reader import ModelFile
 from ingle.gguf.types import BY_NAME

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ingle
-from ingle.errors import InvalidRequestError, ModelFileError, UnsupportedModelError
+from ingle.base.errors import InvalidRequestError, ModelFileError, UnsupportedModelError
 from ingle.gguf import conversions
 from ingle.gguf.naming import choose
 from ingle.gguf.reader import ModelFile
@@ -184,10 +184,10 @@ def test_a_cache_that_cannot_be_written(cache, checkpoint):
 def test_a_full_disk_leaves_nothing_behind(cache, checkpoint):
     pytest.importorskip("resource")
     limited = f"""
-import resource, ingle.errors, ingle.gguf.convert
+import resource, ingle.base.errors, ingle.gguf.convert
 resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
 try: {RESOLVE}
-except ingle.errors.ModelFileError as error: print(error)"""
+except ingle.base.errors.ModelFileError as error: print(error)"""
     assert python(limited, checkpoint).communicate()[0].startswith("cannot write")
     assert {path.name for path in cache.glob("models/**") if path.is_file()} <= {"lock"}
 

@@ -10,12 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ingle
-from ingle.jit import imports, isa, library
-from ingle.jit.pool import SERVE
-from ingle.kernels.graph import kernel
+from ingle.devices.cpu.jit import imports, isa, library
+from ingle.devices.cpu.lowering.plan import kernel
+from ingle.devices.cpu.thread_pool import WORKER_LOOP
 
-SMALL = kernel("rows", "take")
-HEAVY = [SERVE, kernel("matmul", "matmul", "Q4_0"), kernel("matmul", "matmul", "F16"), kernel("attention", "attend")]
+SMALL = kernel("rows", "move")
+HEAVY = [
+    WORKER_LOOP,
+    kernel("matmul", "matmul", "Q4_0"),
+    kernel("matmul", "matmul", "F16"),
+    kernel("flash_attention", "attend"),
+]
 RAISING = """
 def stepping():
     def kernel(first: int, last: int, scratch, step: int) -> None:
@@ -66,8 +71,9 @@ def test_a_cache_that_cannot_be_written_only_costs_time(cache, caplog):
 
 
 def test_two_processes_fill_the_cache_and_neither_imports_numba(cache, caplog):
-    code = "import sys; from ingle.jit import isa, library; from ingle.kernels.graph import kernel\n"
-    code += "library.load([kernel('rows', 'take')], isa.selected()); assert 'numba' not in sys.modules"
+    code = "import sys; from ingle.devices.cpu.jit import isa, library\n"
+    code += "from ingle.devices.cpu.lowering.plan import kernel\n"
+    code += "library.load([kernel('rows', 'move')], isa.selected()); assert 'numba' not in sys.modules"
     with ThreadPoolExecutor(2) as executor:
         assert list(executor.map(subprocess.call, [[sys.executable, "-c", code]] * 2)) == [0, 0]
     assert only_file(cache)

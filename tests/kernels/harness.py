@@ -1,4 +1,4 @@
-"""Runs a hand-made graph on one instruction set."""
+"""Runs a plan on one instruction set."""
 
 from dataclasses import dataclass
 
@@ -6,16 +6,14 @@ import numpy as np
 import pytest
 
 from ingle.backends.budgets import Budget
-from ingle.backends.native.sequences import Sequences, Stored
+from ingle.backends.native.sequences import Sequences, SequenceState
 from ingle.backends.protocol import Feed
+from ingle.devices.cpu.executor import Executor, load_kernels
+from ingle.devices.cpu.jit import isa
+from ingle.devices.cpu.records import StepHeader
 from ingle.gguf.reader import Tensor
 from ingle.gguf.types import BY_NAME
-from ingle.jit import isa, library
-from ingle.jit.memory import Memory
-from ingle.jit.pool import SERVE, Pool
-from ingle.jit.program import Program
-from ingle.kernels import tables
-from ingle.kernels.weights import PACK
+from ingle.graph.weights import Weight
 
 every_isa = pytest.mark.parametrize("isa", isa.supported(), ids=lambda each: each.name)
 
@@ -31,46 +29,41 @@ class RawFile:
         view[:] = self.data.tobytes()[start : start + len(view)]
 
 
-def matrix_from(graph, data, type_name, *shape, stack=1):
-    return graph.weights.matrix(RawFile(data), [Tensor("w", shape, BY_NAME[type_name], 0, 0)], stack)
+def weight_from(data, type_name, *shape, stack=1):
+    return Weight(RawFile(data), Tensor("w", shape, BY_NAME[type_name], 0, 0), *shape[-2:], stack)
 
 
-def constant(graph, values):
-    return graph.weights.array(values.nbytes, lambda: values)
+def matrix_from(plan, data, type_name, *shape, stack=1):
+    return plan.weights.matrix(weight_from(data, type_name, *shape, stack=stack))
+
+
+def constant(plan, values):
+    return plan.weights.array(values.nbytes, lambda: values)
 
 
 class Machine:
     """`machine[rows]` is a buffer's contents. Use it in a `with` block."""
 
-    def __init__(self, graph, threads=2):
-        code = library.load([SERVE, PACK, *(operation.kernel for operation in graph.operations)], graph.isa, 2)
-        self.graph, self.memory = graph, Memory(graph.work, beside=graph.weights.load(code, 1))
-        self.program = Program(graph.operations, code, self.memory)
-        self.pool = Pool(code[SERVE], threads, graph.scratch_bytes)
-        self.sequences = Sequences(graph, Budget(1 << 28, 1 << 28))
+    def __init__(self, plan, threads=2):
+        code = load_kernels([plan], 2)
+        self.executor = Executor(plan, code, plan.weights.load(code, 1), threads)
+        self.sequences = Sequences(plan, Budget(1 << 28, 1 << 28))
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.pool.close()
+        self.executor.close()
 
     def __getitem__(self, rows):
-        return self.memory.array(rows.place, np.float32, rows.batch.capacity, rows.stride)[:, : rows.width]
+        return self.executor.view(rows)
 
     def new_sequence(self):
-        return self.sequences.add(Stored(np.zeros(0, np.float32)))
+        return self.sequences.add(SequenceState(np.zeros(0, np.float32)))
 
     def step(self, *feeds):
-        table, token_ids = [len(feeds), 1, 0, 0], []
-        for feed, stored in zip(feeds, self.sequences.extend(feeds), strict=True):
-            (full, window, states), count = stored.tables, len(feed.tokens)
-            table += len(token_ids), count, stored.length - count, feed.outputs, full, window, feed.draft, states, 0
-            token_ids += feed.tokens
-        assert len(table) == tables.STEP_HEADER + len(feeds) * tables.FEED_FIELDS
-        self.memory.array(self.graph.step, np.int64, len(table))[:] = table
-        self.memory.array(self.graph.token_ids, np.int64, len(token_ids))[:] = token_ids
-        self.pool.run(self.program)
+        token_ids = [token for feed in feeds for token in feed.tokens]
+        self.executor.run(StepHeader(len(feeds), 1, 0, 0), self.sequences.extend(feeds), token_ids)
 
     def run(self, token_ids):
         """One step of a new sequence."""

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from ingle.backends.protocol import Feed
-from ingle.kernels import attention
-from ingle.kernels.graph import Graph
+from ingle.devices.cpu.lowering import attention
+from ingle.devices.cpu.lowering.plan import Plan
+from ingle.devices.cpu.weights import Weights
 from tests.kernels.harness import Machine, constant, every_isa
 
 LENGTH = 601
@@ -21,11 +22,11 @@ def reference(q, k, v, scale, window, sinks, causal):
 
 
 def lay_out(isa, arrays, window=0, sinks=None, causal=True):
-    graph = Graph(isa, LENGTH)
-    rows = [graph.rows(name, array[0].size, graph.tokens) for name, array in zip("qkv", arrays, strict=True)]
-    cache = attention.remember(graph, rows[1], rows[2], arrays[1].shape[1], window)
-    out = attention.attend(graph, rows[0], cache, 0.3, None if sinks is None else constant(graph, sinks), causal)
-    return graph, rows, out
+    plan = Plan(Weights(isa), LENGTH)
+    rows = [plan.rows(array[0].size, plan.tokens) for array in arrays]
+    cache = attention.write_kv(plan, rows[1], rows[2], arrays[1].shape[1], window)
+    out = attention.attend(plan, rows[0], cache, 0.3, None if sinks is None else constant(plan, sinks), causal)
+    return plan, rows, out
 
 
 def feed_in_chunks(machine, rows, out, arrays, sizes):
@@ -55,8 +56,8 @@ def test_attention_matches_numpy_in_any_chunks(isa, heads, shared, key_size, val
     shapes = (heads, key_size), (shared, key_size), (shared, value_size)
     arrays = [rng.normal(size=(LENGTH, *shape)).astype(np.float32) for shape in shapes]
     sinks = rng.normal(3, 2, heads).astype(np.float32) if with_sinks else None
-    graph, rows, out = lay_out(isa, arrays, window, sinks, causal)
-    with Machine(graph) as machine:
+    plan, rows, out = lay_out(isa, arrays, window, sinks, causal)
+    with Machine(plan) as machine:
         feed_in_chunks(machine, rows, out, [array * np.nan for array in arrays], [LENGTH])  # spoils the pages
         whole = feed_in_chunks(machine, rows, out, arrays, [LENGTH])
         np.testing.assert_allclose(whole, reference(*arrays, 0.3, window, sinks, causal), atol=4e-3)
@@ -68,6 +69,6 @@ def test_attention_matches_numpy_in_any_chunks(isa, heads, shared, key_size, val
 @every_isa
 def test_sums_do_not_overflow_when_everything_agrees(isa):
     arrays = [np.full((LENGTH, 1, 256), value, np.float32) for value in (0.1, -0.1, 7)]
-    graph, rows, out = lay_out(isa, arrays)
-    with Machine(graph) as machine:
+    plan, rows, out = lay_out(isa, arrays)
+    with Machine(plan) as machine:
         np.testing.assert_allclose(feed_in_chunks(machine, rows, out, arrays, [LENGTH]), 7, rtol=1e-3)

@@ -1,22 +1,23 @@
 import numpy as np
 import pytest
 
-from ingle.kernels import experts
-from ingle.kernels.graph import Graph
+from ingle.devices.cpu.lowering import experts
+from ingle.devices.cpu.lowering.plan import Plan
+from ingle.devices.cpu.weights import Weights
 from tests.kernels.harness import Machine, every_isa, matrix_from
 
 WIDTH, HEIGHT = 48, 80
 
 
 def mixture(isa, x, scores, stack, used):
-    graph = Graph(isa, len(x) + 3)
-    rows = [graph.rows(name, array.shape[1], graph.tokens) for name, array in (("x", x), ("scores", scores))]
-    routing = experts.route(graph, rows[1], used)
-    products = graph.rows("products", HEIGHT, routing.batch)
-    matrix = matrix_from(graph, stack, "F32", *stack.shape, stack=len(stack))
-    experts.inputs(graph, rows[0], routing).times(matrix, products)
-    out = experts.combine(graph, products, routing)
-    with Machine(graph) as machine:
+    plan = Plan(Weights(isa), len(x) + 3)
+    rows = [plan.rows(array.shape[1], plan.tokens) for array in (x, scores)]
+    routing = experts.route(plan, rows[1], used)
+    products = plan.rows(HEIGHT, routing.batch)
+    matrix = matrix_from(plan, stack, "F32", *stack.shape, stack=len(stack))
+    experts.inputs(plan, rows[0], routing).times(matrix, products)
+    out = experts.combine(plan, products, routing)
+    with Machine(plan) as machine:
         machine[rows[0]][: len(x)], machine[rows[1]][: len(x)] = x, scores
         machine.run([0] * len(x))
         return machine[out][: len(x)].copy()

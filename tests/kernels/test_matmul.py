@@ -2,12 +2,13 @@ import gguf
 import numpy as np
 import pytest
 
+from ingle.devices.cpu.jit.isa import supported
+from ingle.devices.cpu.layout import layout_of
+from ingle.devices.cpu.lowering import linear
+from ingle.devices.cpu.lowering.plan import Plan
+from ingle.devices.cpu.weights import Weights
+from ingle.devices.formats import formats
 from ingle.gguf.types import BY_NAME
-from ingle.jit.isa import supported
-from ingle.kernels import linear
-from ingle.kernels.formats import formats
-from ingle.kernels.graph import Graph
-from ingle.kernels.layout import layout_of
 from tests.kernels.harness import Machine, constant, every_isa, matrix_from
 
 # Between them these use every branch of the block reader. The fastest instruction set runs all the others too.
@@ -59,16 +60,16 @@ def test_a_type_unpacks_exactly_and_multiplies_the_same_in_any_batch(isa, name):
     height, width, count = 83, 301 if block == 1 else 512 + block, 107
     data, values = random_matrix(rng, name, height, width)
     bias = np.resize(rng.normal(size=height), 128).astype(np.float32)
-    graph = Graph(isa, count)
-    matrix = matrix_from(graph, data, name, height, width)
-    x, found = (graph.rows(label, width, graph.tokens) for label in ("x", "found"))
-    out = graph.rows("out", height, graph.tokens)
-    linear.look_up(graph, matrix, graph.token_ids, found)
-    linear.Input(graph, x).times(matrix, out, constant(graph, bias))
+    plan = Plan(Weights(isa), count)
+    matrix = matrix_from(plan, data, name, height, width)
+    x, found = (plan.rows(width, plan.tokens) for _ in range(2))
+    out = plan.rows(height, plan.tokens)
+    linear.look_up(plan, matrix, plan.token_ids, found)
+    linear.Input(plan, x).times(matrix, out, constant(plan, bias))
     inputs = (rng.normal(size=(count, width)) * rng.choice([1, 30], (count, width), p=[0.99, 0.01])).astype(np.float32)
     if block > 1:
         inputs = as_quantized(inputs)
-    with Machine(graph) as machine:
+    with Machine(plan) as machine:
         machine[x][:] = inputs
         machine.run(np.arange(count) % height)
         np.testing.assert_array_equal(machine[found], values[np.arange(count) % height])
@@ -97,10 +98,10 @@ def test_extreme_codes_do_not_saturate(isa, name, least, greatest, scale_at):
     blocks[:, 192:208] = 1  # Q6_K's sub-scales
     scales = np.ones(2 if name == "Q5_1" else 1, "<f2").view(np.uint8)
     blocks[:, scale_at : scale_at + len(scales)] = scales
-    graph = Graph(isa, 4)
-    x, out = graph.rows("x", width, graph.tokens), graph.rows("out", 2, graph.tokens)
-    linear.Input(graph, x).times(matrix_from(graph, blocks, name, 2, width), out, accumulate=True)
-    with Machine(graph) as machine:
+    plan = Plan(Weights(isa), 4)
+    x, out = plan.rows(width, plan.tokens), plan.rows(2, plan.tokens)
+    linear.Input(plan, x).times(matrix_from(plan, blocks, name, 2, width), out, accumulate=True)
+    with Machine(plan) as machine:
         machine[x][:], machine[out][:] = [[1], [-1], [0], [np.nan]], 5
         machine.run([0] * 4)
         np.testing.assert_allclose(machine[out], machine[x] @ dequantize(name, blocks).T + 5, rtol=1e-5)

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from ingle.backends.protocol import Feed
-from ingle.kernels import recurrent
-from ingle.kernels.graph import Graph
+from ingle.devices.cpu.lowering import recurrent
+from ingle.devices.cpu.lowering.plan import Plan
+from ingle.devices.cpu.weights import Weights
 from tests.kernels.harness import Machine, constant, every_isa
 
 LENGTH = 41
@@ -14,8 +15,8 @@ def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def whole_and_in_chunks(graph, rows, arrays, out):
-    with Machine(graph) as machine:
+def whole_and_in_chunks(plan, rows, arrays, out):
+    with Machine(plan) as machine:
         for chunks in ([(LENGTH, 0)], CHUNKS):
             sequence, start, results = machine.new_sequence(), 0, []
             for size, draft in chunks:
@@ -30,9 +31,9 @@ def whole_and_in_chunks(graph, rows, arrays, out):
 @every_isa
 @pytest.mark.parametrize(("width", "taps"), [(16, 2), (272, 4), (560, 8)])
 def test_convolution(isa, width, taps):
-    graph, x, weights = Graph(isa, LENGTH), normal(LENGTH, width), normal(width, taps)
-    rows = recurrent.convolve(graph, graph.rows("x", width, graph.tokens), taps, lambda: weights, "identity")
-    whole, pieces = whole_and_in_chunks(graph, [rows], [x], rows)
+    plan, x, weights = Plan(Weights(isa), LENGTH), normal(LENGTH, width), normal(width, taps)
+    rows = recurrent.convolve(plan, plan.rows(width, plan.tokens), taps, lambda: weights, "identity")
+    whole, pieces = whole_and_in_chunks(plan, [rows], [x], rows)
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, ((taps - 1, 0), (0, 0))), taps, axis=0)
     np.testing.assert_allclose(whole, (windows * weights).sum(2), atol=1e-5)
     assert np.array_equal(whole, pieces)
@@ -44,10 +45,10 @@ def test_delta_rule(isa, heads, key_heads, size):
     x = normal(LENGTH, 2 * key_heads + heads, size) / size**0.5
     (alpha, beta), biases = 8 * normal(2, LENGTH, heads), normal(heads)
     rates = -np.geomspace(0.01, 30, heads, dtype=np.float32)
-    graph, arrays = Graph(isa, LENGTH), [x.reshape(LENGTH, -1), alpha, beta]
-    rows = [graph.rows(f"given {index}", array.shape[1], graph.tokens) for index, array in enumerate(arrays)]
-    out = recurrent.delta_rule(graph, rows[0], key_heads, *rows[1:], constant(graph, rates), constant(graph, biases))
-    whole, pieces = whole_and_in_chunks(graph, rows, arrays, out)
+    plan, arrays = Plan(Weights(isa), LENGTH), [x.reshape(LENGTH, -1), alpha, beta]
+    rows = [plan.rows(array.shape[1], plan.tokens) for array in arrays]
+    out = recurrent.delta_rule(plan, rows[0], key_heads, *rows[1:], constant(plan, rates), constant(plan, biases))
+    whole, pieces = whole_and_in_chunks(plan, rows, arrays, out)
 
     decays, strengths = np.exp(rates * np.logaddexp(0, alpha + biases)), 1 / (1 + np.exp(-beta))
     expected = np.zeros((LENGTH, heads, size))

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from ingle.kernels import rowwise
-from ingle.kernels.graph import Graph
-from ingle.kernels.hadamard import Transform
+from ingle.devices.cpu.lowering import rope, rowwise
+from ingle.devices.cpu.lowering.hadamard import Transform
+from ingle.devices.cpu.lowering.plan import Plan
+from ingle.devices.cpu.weights import Weights
+from ingle.graph.ops import HadamardTransform, RopeAngles
 from tests.kernels.harness import Machine, constant, every_isa
 
 ROWS = 5
@@ -17,10 +19,10 @@ def normal(*shape):
 
 
 def result_of(isa, lay_out, *arrays):
-    graph = Graph(isa, ROWS)
-    rows = [graph.rows(f"given {index}", array.shape[1], graph.tokens) for index, array in enumerate(arrays)]
-    out = lay_out(graph, *rows)
-    with Machine(graph) as machine:
+    plan = Plan(Weights(isa), ROWS)
+    rows = [plan.rows(array.shape[1], plan.tokens) for array in arrays]
+    out = lay_out(plan, *rows)
+    with Machine(plan) as machine:
         for target, array in zip(rows, arrays, strict=True):
             machine[target][:] = array
         machine.run([0] * ROWS)
@@ -35,8 +37,8 @@ def sigmoid(x):
 def test_rms_norm_adds_the_start_of_each_part(isa):
     x, out, weight = normal(ROWS, 3 * 80), normal(ROWS, 3 * 48), normal(48)
 
-    def lay_out(graph, x, out):
-        return rowwise.rms_norm(graph, x, constant(graph, weight), 0.1, out, 3, gain=0.7, accumulate=True)
+    def lay_out(plan, x, out):
+        return rowwise.rms_norm(plan, x, constant(plan, weight), 0.1, out, 3, gain=0.7, accumulate=True)
 
     parts = x.reshape(ROWS, 3, 80)[..., :48]
     normalised = parts / np.sqrt((parts**2).mean(2, keepdims=True) + 0.1) * weight
@@ -62,7 +64,7 @@ GATES = {
 @pytest.mark.parametrize("activation", GATES)
 def test_gates_at_the_end_of_each_part(isa, activation):
     gates, x = normal(ROWS, 3 * 48) * np.array([[0], [0.01], [2], [10], [1e4]], np.float32), 5 * normal(ROWS, 3 * 16)
-    found = result_of(isa, lambda graph, gates, x: rowwise.gate(graph, activation, gates, x, 3), gates, x)
+    found = result_of(isa, lambda plan, gates, x: rowwise.gate(plan, activation, gates, x, 3), gates, x)
     expected = GATES[activation](gates.reshape(ROWS, 3, 48)[..., 32:].reshape(ROWS, -1).astype(np.float64), x)
     assert_allclose(found, expected, rtol=1e-5, atol=1e-6)
 
@@ -70,7 +72,7 @@ def test_gates_at_the_end_of_each_part(isa, activation):
 @every_isa
 def test_soft_cap_on_an_odd_width(isa):
     x = normal(ROWS, 37) * np.array([[0], [1], [30], [300], [1e9]], np.float32)
-    found = result_of(isa, lambda graph, x: rowwise.activate(graph, "tanh", x, 1 / 30, 30.0), x)
+    found = result_of(isa, lambda plan, x: rowwise.activate(plan, "tanh", x, 1 / 30, 30.0), x)
     assert_allclose(found, 30 * np.tanh(x / 30), atol=2e-5)
 
 
@@ -78,9 +80,10 @@ def test_soft_cap_on_an_odd_width(isa):
 @pytest.mark.parametrize("adjacent", [False, True])
 def test_rotation_of_part_of_each_head(isa, adjacent):
     x, speeds = normal(ROWS, 3 * 32), np.geomspace(1e5, 1e-3, 11)
+    angles = RopeAngles(lambda: speeds, np.zeros(11, np.int64), 1.2, 0.4, 2)
 
-    def lay_out(graph, x):
-        return rowwise.rotate(graph, x, 3, rowwise.angles(graph, 11, lambda: speeds, 1.2, 0.4, 2), adjacent)
+    def lay_out(plan, x):
+        return rope.rotate(plan, x, 3, rope.angles(plan, angles), adjacent)
 
     expected, position = x.reshape(ROWS, 3, 32).copy(), np.arange(ROWS)[:, None, None]
     real, imaginary = (np.s_[..., :22:2], np.s_[..., 1:22:2]) if adjacent else (np.s_[..., :11], np.s_[..., 11:22])
@@ -98,5 +101,5 @@ def test_hadamard(isa, block, inverse, heads):
         matrix = np.kron([[1, 1], [1, -1]], matrix) / math.sqrt(2)
     matrix = np.kron(np.eye(768 // block), matrix)
     ordered = x.reshape(ROWS, *heads, -1).swapaxes(1, 2).reshape(ROWS, -1)
-    found = result_of(isa, lambda graph, x: Transform(graph, block, signs, inverse, heads)(x, "out"), x)
+    found = result_of(isa, lambda plan, x: Transform(plan, HadamardTransform(block, signs, inverse, heads))(x), x)
     assert_allclose(found, ordered @ matrix * signs if inverse else (ordered * signs) @ matrix, atol=1e-5)

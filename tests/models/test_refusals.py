@@ -5,7 +5,7 @@ import pytest
 
 from ingle.backends import native
 from ingle.backends.protocol import Settings
-from ingle.errors import ContextLengthError, ModelFileError, UnsupportedModelError
+from ingle.base.errors import ContextLengthError, ModelFileError, UnsupportedModelError
 from ingle.gguf.reader import ModelFile
 from tests.models.random_files import sketch_of, write_adapter
 

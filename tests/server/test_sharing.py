@@ -8,7 +8,8 @@ from contextlib import ExitStack
 import openai
 import pytest
 
-from ingle import State, prompts
+from ingle import State
+from ingle.api import prompts
 from ingle.server.running import PROMPTS_AT_ONCE
 from tests import parrot as backend
 from tests.server.test_operation import ACTIVE_BYTES, CACHE_BYTES, ENDLESS, SHORT, metric, wait_until

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ingle.errors import InvalidRequestError
+from ingle.base.errors import InvalidRequestError
 from ingle.text.stops import StopScanner
 
 

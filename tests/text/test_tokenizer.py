@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ingle.errors import InvalidRequestError, ModelFileError, UnsupportedModelError
+from ingle.base.errors import InvalidRequestError, ModelFileError, UnsupportedModelError
 from ingle.gguf.header import read_metadata
 from ingle.gguf.pretokenizers import PRE_TOKENIZERS
 from ingle.text.decoding import TextDecoder

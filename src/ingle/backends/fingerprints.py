@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 
-from ingle.errors import ModelFileError
+from ingle.base.errors import ModelFileError
 from ingle.gguf.reader import ModelFile
 
 

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from ingle.backends import budgets, machine
 from ingle.backends.protocol import Description, Feed, Settings
-from ingle.errors import ContextLengthError, InvalidRequestError, OutOfMemoryError
+from ingle.base.errors import ContextLengthError, InvalidRequestError, OutOfMemoryError
 
 SMALLER_WEIGHTS = "choose a smaller quantization, as in MODEL:Q4_0, or unload another model"
 _LEAST_CONTEXT = 256  # other models may squeeze a default context, but not until it is of no use

@@ -130,6 +130,31 @@ class EmbedsInSteps(Protocol):
         """Returns one row of `embed`. Between steps it yields how many tokens were computed: 0 if it lacks room."""
 
 
+class Inputs(NamedTuple):
+    """What replaces the usual inputs of one feed's tokens."""
+
+    embeddings: NDArray[np.float32] | None = None  # [tokens, width], in place of the rows of their ids
+    positions: NDArray[np.int64] | None = None  # [tokens, 4], for RoPE alone. KV slots still follow the sequence
+
+
+@runtime_checkable
+class TakesInputs(Protocol):
+    def step_with(self, feeds: Sequence[Feed], inputs: Mapping[int, Inputs]) -> NDArray[np.float32]:
+        """`step`, with `inputs` for some of the feeds' sequences."""
+
+
+@runtime_checkable
+class GivesHiddenStates(Protocol):
+    def hidden_states(self) -> NDArray[np.float32]:
+        """After the final norm, for each row of the last step's logits. Valid until the next call."""
+
+
+@runtime_checkable
+class GivesTopK(Protocol):
+    def step_top_k(self, feeds: Sequence[Feed], k: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """`step`, giving only the ids and logits of each row's `k` best tokens, the best first."""
+
+
 class Backend(Protocol):
     def activate(self) -> Runner: ...
 

@@ -4,7 +4,7 @@ import importlib
 from typing import cast
 
 from ingle.backends.protocol import API_VERSION, Description, Provider, Settings
-from ingle.errors import InvalidRequestError, UnsupportedModelError
+from ingle.base.errors import InvalidRequestError, UnsupportedModelError
 from ingle.gguf.reader import ModelFile
 from ingle.text.encoders import check_known
 from ingle.text.tokenizer import Tokenizer

@@ -10,9 +10,9 @@ from typing import Self
 import filelock
 
 from ingle import InvalidRequestError, StateError
+from ingle.base.log import logger
+from ingle.base.storage import replacing
 from ingle.batch.rows import ID_PREFIX, Row
-from ingle.log import logger
-from ingle.storage import replacing
 from ingle.wire.base import Json
 
 _ROW_START = b'{"id": "' + ID_PREFIX.encode()

@@ -5,8 +5,8 @@ import json
 from typing import NamedTuple, Self
 
 from ingle import Model, ModelFileError
-from ingle.config import Config
 from ingle.gguf.reader import content_digest
+from ingle.loading.config import Config
 
 # Any other setting counts, so that a new one is safe before anybody has thought about it.
 _INERT = {

@@ -12,8 +12,8 @@ import sysconfig
 from pathlib import Path
 
 from ingle import __version__
-from ingle.errors import Error
-from ingle.storage import replacing
+from ingle.base.errors import Error
+from ingle.base.storage import replacing
 
 _SOURCES = Path(__file__).parent
 

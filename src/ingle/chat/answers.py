@@ -7,6 +7,9 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from ingle.base.errors import GrammarError
+from ingle.base.options import Options
+from ingle.base.reply import Event
 from ingle.chat.data import Json, dumps
 from ingle.chat.depth import check_lark
 from ingle.chat.lark import Lark, bounded
@@ -14,9 +17,6 @@ from ingle.chat.literals import JSON
 from ingle.chat.parser import Parser
 from ingle.chat.schemas import enforceable, read_schema, without
 from ingle.chat.value_grammar import UNENFORCEABLE, Values, check_keywords
-from ingle.errors import GrammarError
-from ingle.options import Options
-from ingle.reply import Event
 
 _LINE_BREAK = re.compile(r"(,?)[ \t]*[\r\n][ \t\r\n]*")
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 
+from ingle.base.errors import GrammarError
 from ingle.chat.calls import ARGUMENT_KEYS, NAME_KEYS
 from ingle.chat.data import Json, dumps
 from ingle.chat.dialects import HARMONY, PYTHON_TAG, Dialect, atoms, split, units
@@ -20,7 +21,6 @@ from ingle.chat.tag_grammar import Continuations, FlatArguments, NestedArguments
 from ingle.chat.tools import Offer, Tool
 from ingle.chat.value_grammar import UNENFORCEABLE, Values, check_keywords
 from ingle.engine.constraints import HANDS_BACK
-from ingle.errors import GrammarError
 
 _SIZES = ("minLength", "maxLength", "minItems", "maxItems", "minimum", "maximum", "multipleOf")
 _MAY_REQUIRE = ("required", "minProperties", "$ref", "allOf", "anyOf", "oneOf", "const", "enum")

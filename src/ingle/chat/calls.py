@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from ingle.base.reply import ToolCall
 from ingle.chat.cursor import Cursor, Markers, MismatchError, Reading
 from ingle.chat.data import MAX_NESTING, Json
 from ingle.chat.dialects import PYTHON_TAG, Dialect, atoms, split
@@ -13,7 +14,6 @@ from ingle.chat.literals import AFTER_STRING, GEMMA, LOOSE_JSON, Notation, read_
 from ingle.chat.schemas import with_integers
 from ingle.chat.tags import TagReader
 from ingle.chat.tools import Tool
-from ingle.reply import ToolCall
 
 BARE_TRIGGERS = ("{", "[", "```", PYTHON_TAG)
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ingle.errors import InvalidRequestError
+from ingle.base.errors import InvalidRequestError
 
 MAX_NESTING = 100
 MAX_VALUES = 2_000_000

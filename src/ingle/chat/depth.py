@@ -11,9 +11,9 @@ from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
+from ingle.base.errors import GrammarError
 from ingle.chat.data import Json
 from ingle.chat.schemas import pointed_to
-from ingle.errors import GrammarError
 
 MAX_SCHEMA_DEPTH = 800  # levels of JSON, two for each object inside another
 MAX_GRAMMAR_DEPTH = 1500  # rules and groups

@@ -9,6 +9,8 @@ from functools import cache, cached_property, lru_cache, partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
+from ingle.base.errors import TemplateError
+from ingle.base.options import Options
 from ingle.chat.answers import answer_grammar, for_answer, with_schema_shown
 from ingle.chat.data import plain_copy
 from ingle.chat.lark import Lark
@@ -18,8 +20,6 @@ from ingle.chat.shield import Shield
 from ingle.chat.stages import markers_of, plan_reply
 from ingle.chat.tools import read_choice, read_tools
 from ingle.engine.constraints import Constraint, Stage, StagedConstraint, Vocabulary
-from ingle.errors import TemplateError
-from ingle.options import Options
 from ingle.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -74,11 +74,14 @@ class ChatFormat:
         return ChatTemplate(source, bos, eos, dialect=self._dialect, special_tokens=tokenizer.special_tokens)
 
     def prepare(self, messages: Messages, options: Options) -> PreparedChat:
+        return self.prepare_history(read_messages(messages), options)
+
+    def prepare_history(self, history: list[dict[str, Any]], options: Options) -> PreparedChat:
+        """For messages as `read_messages` gives them."""
         started = time.perf_counter()
         tools = read_tools(options.tools)
         offer = read_choice(tools, options.tool_choice, options.parallel_tool_calls)
         template, arguments = self._tool_template if tools else self.template, _arguments(options)
-        history = read_messages(messages)
         history = history if offer.required else with_schema_shown(history, options)
         prompt = template.prompt(history, tools, arguments, self._shield.protect)
         verbatim = any(option is not None for option in (options.schema, options.regex, options.grammar))

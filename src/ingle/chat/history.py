@@ -8,13 +8,13 @@ import re
 from collections.abc import Iterator
 from itertools import groupby
 
+from ingle.base.errors import InvalidRequestError
 from ingle.chat.data import Json, dumps
 from ingle.chat.dialects import Dialect
 from ingle.chat.messages import end_of_results
 from ingle.chat.parser import ReplySyntax, parse_whole
 from ingle.chat.tools import Offer
 from ingle.chat.traits import Traits, with_reasoning, with_string_arguments
-from ingle.errors import InvalidRequestError
 
 _EXAMPLE_CALL = {"id": "a1b2c3d4e", "function": {"name": "tool_name", "arguments": {"argument_name": "value"}}}
 

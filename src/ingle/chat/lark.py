@@ -8,11 +8,11 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 
+from ingle.base.errors import GrammarError
 from ingle.chat.data import Json
 from ingle.chat.depth import check_lark, check_schema
 from ingle.chat.regexes import inside_string, literal
 from ingle.engine.constraints import grammar_error, parser_limits
-from ingle.errors import GrammarError
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20  # for a regex, a grammar, or one schema as JSON
 

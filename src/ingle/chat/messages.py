@@ -9,8 +9,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ingle.base.errors import InvalidRequestError
 from ingle.chat.data import Json, dumps, plain_copy
-from ingle.errors import InvalidRequestError
 
 MAX_MESSAGES = 20_000
 

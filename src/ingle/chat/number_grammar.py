@@ -9,10 +9,10 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
+from ingle.base.errors import GrammarError
 from ingle.chat.data import Json
 from ingle.chat.lark import Lark, rx
 from ingle.chat.regexes import digits, either, literal
-from ingle.errors import GrammarError
 
 _LIMITS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _WHOLE = "(?:0|[1-9][0-9]*)"

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from ingle.base.reply import Event, Reply, ToolCall
 from ingle.chat.calls import BARE_TRIGGERS, NOT_OFFERED, CallReader
 from ingle.chat.cursor import Cursor, Markers, MismatchError, Reading
 from ingle.chat.dialects import HARMONY, PYTHON_TAG, Dialect, Reasoning
 from ingle.chat.tools import Offer
-from ingle.reply import Event, Reply, ToolCall
 
 _MESSAGE_ENDS = ("<|end|>", "<|call|>", "<|return|>")
 _FREE_REREADING = 1 << 16

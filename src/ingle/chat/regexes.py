@@ -10,7 +10,7 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from ingle.errors import GrammarError
+from ingle.base.errors import GrammarError
 
 type Ranges = tuple[tuple[int, int], ...]  # of code points, with both ends included
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from ingle.base.errors import GrammarError, InvalidRequestError
 from ingle.chat.data import Json, plain_copy
 from ingle.chat.string_formats import FORMATS
-from ingle.errors import GrammarError, InvalidRequestError
 
 INEXACT = "x-inexact"  # marks a merged schema that may admit more than its parts do together
 

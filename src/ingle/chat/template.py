@@ -7,6 +7,8 @@ from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Any
 
+from ingle.base.errors import InvalidRequestError, TemplateError
+from ingle.base.reply import Reply
 from ingle.chat.data import Json, dumps, plain_copy
 from ingle.chat.dialects import DIALECTS, Dialect, Reasoning
 from ingle.chat.history import adapt, with_tool_prompt
@@ -15,8 +17,6 @@ from ingle.chat.parser import ReplySyntax, parse_whole
 from ingle.chat.sandbox import MAX_PROMPT_CHARACTERS, SandboxedTemplate, TemplateLimitError
 from ingle.chat.tools import Offer, Tool, read_tools
 from ingle.chat.traits import Traits
-from ingle.errors import InvalidRequestError, TemplateError
-from ingle.reply import Reply
 
 _CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ingle.base.errors import InvalidRequestError
 from ingle.chat.data import Json, dumps, plain_copy
 from ingle.chat.schemas import schema_of_type, without
-from ingle.errors import InvalidRequestError
 
 MAX_TOOLS = 1024
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any, Literal
 
+from ingle.base.errors import TemplateError
 from ingle.chat import detection, framing
 from ingle.chat.data import Json, dumps, plain_copy
 from ingle.chat.dialects import ANALYSIS, HARMONY, Dialect, Reasoning, atoms
 from ingle.chat.learning import CALLS, TOOLS
 from ingle.chat.messages import REASONING_FIELDS
 from ingle.chat.sandbox import TemplateLimitError
-from ingle.errors import TemplateError
 
 type Render = Callable[[list[Json], list[Json] | None, bool, Json], str]
 

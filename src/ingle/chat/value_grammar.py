@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from ingle.base.errors import GrammarError
 from ingle.chat.data import Json, dumps
 from ingle.chat.lark import SPACE, KeySet, Lark, rx
 from ingle.chat.literals import Notation
@@ -10,7 +11,6 @@ from ingle.chat.number_grammar import exact_number, number_rule
 from ingle.chat.regexes import either
 from ingle.chat.schemas import INEXACT, branches, listed_values, map_schema, properties_of, schema_of_value, without
 from ingle.chat.string_grammar import any_key, exact_key, exact_string, is_conditioned, quoted_string
-from ingle.errors import GrammarError
 
 _KINDS = ("string", "number", "boolean", "null", "array", "object")
 _CONSTANTS = {True: ("true", "True"), False: ("false", "False"), None: ("null", "None")}  # JSON's, then Python's

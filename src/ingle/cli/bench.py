@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from ingle import speed
+from ingle.api import speed
 from ingle.cli import terminal
 from ingle.cli.flags import NO_MODEL_FLAGS, ModelFlags, Source, Switch
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ingle.backends.protocol import CacheFull, Runner
-from ingle.engine.drafting import Lookup, ModelDrafter
+from ingle.engine.drafting import Drafter
 from ingle.engine.prefix_cache import Entry, Key, PrefixCache
 from ingle.engine.request import Choice, Request
 
@@ -29,8 +29,7 @@ class Run:
     leader: Run | None = None  # is computing the first `awaited` tokens, which this run will fork
     awaited: int = 0
     checkpoints: set[int] = field(default_factory=set)  # lengths ahead at which a chunk must end and be remembered
-    lookup: Lookup | None = None
-    drafter: ModelDrafter | None = None
+    drafters: list[Drafter] = field(default_factory=list)
     last_step: int = 0  # in which it decoded
 
 
@@ -149,8 +148,8 @@ class Admission:
 
     def _vacate(self, run: Run) -> Entry | None:
         self.running.remove(run)
-        if run.drafter:
-            run.drafter.close()
+        for drafter in run.drafters:
+            drafter.close()
         entry, run.entry, run.leader = run.entry, None, None
         return entry
 

@@ -19,8 +19,8 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from ingle.base.errors import GrammarError
 from ingle.engine.sampler import discourage
-from ingle.errors import GrammarError
 from ingle.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

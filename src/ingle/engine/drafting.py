@@ -1,7 +1,11 @@
-"""Guesses at a choice's next tokens. A guess is kept only if sampling gives the same token, so none changes a reply."""
+"""Speculative decoding: drafters guess a choice's next tokens.
+
+A guess is kept only if sampling gives the same token, so none changes a reply.
+"""
 
 import sys
 import time
+from typing import Protocol
 
 from ingle.backends.protocol import CacheFull, Feed, Runner
 from ingle.engine.pacing import DraftBudget, Pacing
@@ -14,21 +18,38 @@ _PRIOR_HIT_RATES = (0.0, 0.12, 0.25, 0.4, 0.5, 0.6, 0.65, 0.7, 0.75, 0.8, 0.8, 0
 _LONGEST = len(_PRIOR_HIT_RATES) - 1
 
 
+class Drafter(Protocol):
+    """Follows one choice, whose growing list of tokens it was made with."""
+
+    def propose(self, limit: int, budget: DraftBudget) -> list[int]:
+        """Up to `limit` next tokens, each of which the budget has admitted."""
+
+    def close(self) -> None:
+        """Gives up its memory while the choice is not running. It may be asked to propose again."""
+
+
+def drafters_for(tokens: list[int], owner: str | None, model: DraftModel | None, target: Pacing) -> list[Drafter]:
+    """In the order in which they are asked. The first that proposes anything gives the draft."""
+    if model is None:
+        return [Lookup(tokens)]
+    return [Lookup(tokens, least_chance=0.6), ModelDrafter(model, tokens, owner, target)]
+
+
 class Lookup:
-    """Proposes what followed the longest earlier occurrence of the latest tokens, in the prompt or the output.
+    """Prompt lookup: proposes what followed the longest earlier occurrence of the latest tokens.
 
     Its guesses are scored whether or not they were drafted, so it learns for nothing when drafting would pay.
     """
 
-    def __init__(self, tokens: list[int]) -> None:
-        self._tokens = tokens
+    def __init__(self, tokens: list[int], least_chance: float = 0.0) -> None:
+        self._tokens, self._least_chance = tokens, least_chance
         self._text = ""  # a character per token, which makes `str.rfind` the index
         self._source = self._matched = 0  # the `matched` tokens before `source` equal the latest ones
         self._hit_rates = list(_PRIOR_HIT_RATES)
 
-    def propose(self, limit: int, budget: DraftBudget, least_chance: float = 0.0) -> list[int]:
+    def propose(self, limit: int, budget: DraftBudget) -> list[int]:
         self._catch_up()
-        if self._hit_rates[min(self._matched, _LONGEST)] <= least_chance:
+        if self._hit_rates[min(self._matched, _LONGEST)] <= self._least_chance:
             return []
         draft: list[int] = []
         chance, period = 1.0, len(self._tokens) - self._source
@@ -38,6 +59,9 @@ class Lookup:
                 break
             draft.append(self._tokens[self._source + offset % period])
         return draft
+
+    def close(self) -> None:
+        """It holds no sequence."""
 
     def _catch_up(self) -> None:
         fresh = self._tokens[len(self._text) :]
@@ -76,17 +100,17 @@ class ModelDrafter:
 
     _RETRY_GAIN = 0.004  # per step without a draft, so that a low acceptance rate or a high cost is tested again
 
-    def __init__(self, model: DraftModel, tokens: list[int], owner: str | None) -> None:
-        self._model, self._tokens, self._owner = model, tokens, owner
+    def __init__(self, model: DraftModel, tokens: list[int], owner: str | None, target: Pacing) -> None:
+        self._model, self._tokens, self._owner, self._target = model, tokens, owner, target
         self._entry: Entry | None = None
         self._draft: list[int] = []
         self._draft_start = 0
         self._hit_rate = 0.7
 
-    def propose(self, limit: int, budget: DraftBudget, target: Pacing) -> list[int]:
+    def propose(self, limit: int, budget: DraftBudget) -> list[int]:
         self._score_last_draft()
         limit = min(limit, self._model.runner.context_length - len(self._tokens))
-        cost = self._model.pacing.unit_seconds / target.unit_seconds if target.unit_seconds else 0.0
+        cost = self._model.pacing.unit_seconds / self._target.unit_seconds if self._target.unit_seconds else 0.0
         count = 0
         while count < limit and budget.admit(self._hit_rate ** (count + 1), cost):
             count += 1

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingle.backends.protocol import CacheFull, EmbedsInSteps, Feed, Interrupted, Runner
+from ingle.base.errors import Error, OutOfMemoryError, StateError
 from ingle.engine.pacing import Pacing
 from ingle.engine.sampler import non_finite_error
 from ingle.engine.scheduler import Scheduler
 from ingle.engine.work import Work, as_error
-from ingle.errors import Error, OutOfMemoryError, StateError
 
 type Rows = NDArray[np.float32]
 

@@ -12,14 +12,14 @@ from queue import SimpleQueue
 from typing import Any
 
 from ingle.backends.protocol import Runner
+from ingle.base.errors import StateError
+from ingle.base.log import log_failure
 from ingle.engine.drafting import DraftModel
 from ingle.engine.jobs import Call, Job, JobQueue
 from ingle.engine.prefix_cache import Pin
 from ingle.engine.request import Request
 from ingle.engine.scheduler import Scheduler
 from ingle.engine.work import Work, as_error
-from ingle.errors import StateError
-from ingle.log import log_failure
 
 _PREPARERS = 4  # so that a slow grammar holds up no other request; more would only contend for the GIL
 _NEWCOMERS_CREDIT = 1.0  # seconds that generation may borrow from jobs, so that a new request starts at once

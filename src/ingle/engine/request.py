@@ -7,15 +7,15 @@ step: the engine finds the request ended when the step returns. Readers need no 
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from ingle.engine.locks import ProcessLock, holding
+from ingle.base.errors import Error
+from ingle.base.locks import ProcessLock, holding
+from ingle.base.options import Options
+from ingle.base.reply import Logprob
 from ingle.engine.sampler import Row, Sampler, discourage, largest, log_probabilities
 from ingle.engine.work import Listeners, Work, call_each
-from ingle.errors import Error
-from ingle.options import Options
-from ingle.reply import Logprob
 from ingle.text.decoding import TextDecoder
 from ingle.text.stops import StopScanner
 from ingle.text.tokenizer import Tokenizer
@@ -25,6 +25,15 @@ if TYPE_CHECKING:
     from ingle.engine.prefix_cache import Pin
 
 type Ending = Literal["stop", "length", "cancelled"]
+
+
+class Prompt(NamedTuple):
+    """What the engine needs of a prepared request."""
+
+    tokens: Sequence[int]
+    new_constraint: Callable[[], Constraint | None]  # each choice takes its own
+    keep_control: bool = False  # whether control tokens appear in the text, for a parser to read
+    preamble_length: int = 0  # of the system message and tools, which other owners may share as a whole
 
 
 class Piece(NamedTuple):
@@ -42,7 +51,7 @@ class Request(Work):
         super().__init__(options.cache_key, options.timeout)
         self.options, self.tokenizer, self.context_length = options, tokenizer, context_length
         self.prompt: list[int] = []
-        self.preamble_length = 0  # of the system message and tools, which other owners may share as a whole
+        self.preamble_length = 0
         self.pin = pin  # keeps the first choice's sequence
         self.adapters = {name: scale for name, scale in sorted(options.lora.items()) if scale}
         self.end_ids = tokenizer.end_ids | set(options.stop_token_ids)
@@ -61,31 +70,19 @@ class Request(Work):
         self.cached_tokens = self.draft_proposed = self.draft_accepted = 0
         self.detokenize_time = 0.0
 
-    def begin(
-        self,
-        prompt: list[int],
-        new_constraint: Callable[[], Constraint | None],
-        keep_control: bool,
-        preamble_length: int,
-    ) -> None:
-        constraints = [new_constraint() for _ in self.choices]
+    def begin(self, prompt: Prompt) -> None:
+        constraints = [prompt.new_constraint() for _ in self.choices]
         forced = [constraint.forced() if constraint else [] for constraint in constraints]
-        self._begin(prompt, preamble_length, constraints, forced, keep_control)
+        self._begin(prompt, constraints, forced)
         call_each(self.on_pieces)
 
     @holding("lock")  # not around the slow part above, for which a cancel must not wait
-    def _begin(
-        self,
-        prompt: list[int],
-        preamble_length: int,
-        constraints: list[Constraint | None],
-        forced: list[list[int]],
-        keep_control: bool,
-    ) -> None:
+    def _begin(self, prompt: Prompt, constraints: list[Constraint | None], forced: list[list[int]]) -> None:
         if not self.done:
-            self.prompt, self.preamble_length, self.submitted_at = prompt, preamble_length, time.perf_counter()
+            self.prompt, self.preamble_length = list(prompt.tokens), prompt.preamble_length
+            self.submitted_at = time.perf_counter()
             for choice in self.choices:
-                choice.begin(constraints[choice.index], forced[choice.index], keep_control)
+                choice.begin(constraints[choice.index], forced[choice.index], prompt.keep_control)
 
     def end(self, ending: Ending, error: Error | None = None) -> None:
         """Ends every choice that is still running. Only the first call has any effect."""

@@ -17,8 +17,8 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from ingle.errors import InvalidRequestError, ModelFileError
-from ingle.options import Options
+from ingle.base.errors import InvalidRequestError, ModelFileError
+from ingle.base.options import Options
 
 type Row = NDArray[np.float32]
 type Ranking = list[tuple[float, int]]  # (logit, token), best first

@@ -3,20 +3,21 @@
 import math
 import time
 from collections import Counter
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ingle.backends.protocol import CacheFull, Feed, Interrupted, Runner
+from ingle.base.errors import OutOfMemoryError
 from ingle.engine.admission import FAIR_SHARE, Admission, Run
-from ingle.engine.drafting import MAX_DRAFT, DraftModel, Lookup, ModelDrafter
+from ingle.engine.drafting import MAX_DRAFT, DraftModel, drafters_for
 from ingle.engine.interruption import Interrupter
 from ingle.engine.pacing import MAX_DRAFT_STEP, DraftBudget, Pacing
 from ingle.engine.prefix_cache import Entry, PrefixCache
 from ingle.engine.request import Request
 from ingle.engine.work import Work, as_error
-from ingle.errors import OutOfMemoryError
 
 _ANNOUNCE_SECONDS = 0.05  # a reader is woken at most this often: each wake takes the GIL, and a core from the kernels
 
@@ -38,7 +39,7 @@ class Scheduler:
         self.pacing = Pacing(runner.batch_size, runner.chunk_unit)
         self.admission = Admission(runner, self.cache)
         self.interrupter = Interrupter(runner)
-        self._speculate, self._draft_model = speculate, draft
+        self._new_drafters = partial(drafters_for, model=draft, target=self.pacing) if speculate else None
         self._unannounced: set[Request] = set()
         self._next_deadline = math.inf
         self._steps = 0
@@ -155,19 +156,16 @@ class Scheduler:
             if samples and run.choice.forced and not run.checkpoints:  # they wait for logprobs: a draft that is certain
                 draft += list(run.choice.forced)[: min(room, run.choice.room - 1, MAX_DRAFT)]
                 room, taken = room - len(draft), taken + len(draft)
-        if not self._speculate:
+        if not self._new_drafters:
             return
         budget = DraftBudget(self.pacing, len(shares), taken, room)
         for run, _, _, draft, samples in shares:
             choice = run.choice
             if not samples or choice.forced or not choice.generated or run.checkpoints:
                 continue
-            limit = min(choice.room - 1, MAX_DRAFT)
-            run.lookup = run.lookup or Lookup(choice.tokens)
-            draft += run.lookup.propose(limit, budget, least_chance=0.6 if self._draft_model else 0.0)
-            if not draft and self._draft_model:
-                run.drafter = run.drafter or ModelDrafter(self._draft_model, choice.tokens, choice.request.owner)
-                draft += run.drafter.propose(limit, budget, self.pacing)
+            run.drafters = run.drafters or self._new_drafters(choice.tokens, choice.request.owner)
+            proposals = (drafter.propose(min(choice.room - 1, MAX_DRAFT), budget) for drafter in run.drafters)
+            draft += next(filter(None, proposals), [])
 
     def _run(self, shares: list[Share]) -> None:
         feeds = [

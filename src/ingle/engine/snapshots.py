@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ingle.backends.protocol import CacheFull
+from ingle.base.errors import InvalidRequestError, ModelFileError
+from ingle.base.log import logger
 from ingle.engine.prefix_cache import Entry, Key, Pin
 from ingle.engine.scheduler import Scheduler
-from ingle.errors import InvalidRequestError, ModelFileError
-from ingle.log import logger
 
 
 @dataclass(frozen=True)

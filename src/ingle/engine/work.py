@@ -12,8 +12,8 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from ingle.errors import Error, OutOfMemoryError, RequestTimeoutError
-from ingle.log import log_failure
+from ingle.base.errors import Error, OutOfMemoryError, RequestTimeoutError
+from ingle.base.log import log_failure
 
 # Each is called once and dropped. Whoever adds one looks again afterwards, in case it came too late.
 type Listeners = deque[Callable[[], object]]

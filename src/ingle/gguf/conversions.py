@@ -11,10 +11,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from ingle.errors import Error, ModelFileError
+from ingle.base.errors import Error, ModelFileError
+from ingle.base.storage import cache_dir, replacing
 from ingle.gguf.digests import file_digest
 from ingle.gguf.reader import ModelFile
-from ingle.storage import cache_dir, replacing
 
 logger = logging.getLogger(__name__)
 

@@ -8,14 +8,14 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from ingle.errors import InvalidRequestError, ModelFileError
+from ingle.base.errors import InvalidRequestError, ModelFileError
+from ingle.base.storage import replacing
 from ingle.gguf.checkpoint.documents import Keys, understanding
 from ingle.gguf.checkpoint.network import Network, read_network
 from ingle.gguf.checkpoint.vocabulary import read_vocabulary
 from ingle.gguf.checkpoint.weights import Weight, list_weights
 from ingle.gguf.naming import DEFAULT_TYPE, Source, locate
 from ingle.gguf.types import BY_NAME
-from ingle.storage import replacing
 
 TYPES = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "MXFP4", "TQ2_0", "TQ1_0")
 

@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from ingle.errors import ModelFileError
+from ingle.base.errors import ModelFileError
+from ingle.base.storage import cache_dir, replacing
 from ingle.gguf.header import open_file, reporting
-from ingle.storage import cache_dir, replacing
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ingle.errors import ModelFileError, UnsupportedModelError
+from ingle.base.errors import ModelFileError, UnsupportedModelError
 from ingle.gguf.metadata import Metadata
 
 MAX_HEADER_BYTES = 128 << 20

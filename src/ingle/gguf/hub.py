@@ -11,7 +11,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
-from ingle.errors import ModelFileError
+from ingle.base.errors import ModelFileError
 from ingle.gguf.checkpoint.network import read_network
 from ingle.gguf.naming import is_checkpoint
 

@@ -8,7 +8,7 @@ from typing import Any, Final, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from ingle.errors import ModelFileError
+from ingle.base.errors import ModelFileError
 
 
 class _Default(Enum):

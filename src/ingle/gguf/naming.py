@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from ingle.errors import InvalidRequestError, ModelFileError
+from ingle.base.errors import InvalidRequestError, ModelFileError
 from ingle.gguf.header import reporting
 from ingle.gguf.reader import SHARD_NAME
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from ingle.errors import ModelFileError, StateError, UnsupportedModelError
+from ingle.base.errors import ModelFileError, StateError, UnsupportedModelError
 from ingle.gguf.digests import Identity, digest_of
 from ingle.gguf.header import Header, TensorEntry, open_file, read_header, reporting
 from ingle.gguf.metadata import Metadata

@@ -8,12 +8,12 @@ import logging
 import os
 from pathlib import Path
 
-from ingle.errors import ModelFileError
+from ingle.base.errors import ModelFileError
+from ingle.base.storage import replacing
 from ingle.gguf.conversions import converted, is_sound, models_dir, read_receipt
 from ingle.gguf.digests import file_digest
 from ingle.gguf.header import reporting
 from ingle.gguf.naming import DEFAULT_TYPE, Source, choose, first_shards, is_checkpoint, locate, matching
-from ingle.storage import replacing
 
 logger = logging.getLogger(__name__)
 

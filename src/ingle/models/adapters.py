@@ -1,66 +1,43 @@
 """LoRA: each adapted matrix W acts as W + scale * alpha / rank * B @ A, with a scale for each sequence."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-
-from ingle.errors import ModelFileError
-from ingle.gguf.reader import ModelFile, Tensor
-from ingle.kernels import linear, rowwise
-from ingle.kernels.experts import Routing, inputs
-from ingle.kernels.graph import Graph, Rows
-from ingle.kernels.weights import Matrix, Tensors
+from ingle.base.errors import ModelFileError
+from ingle.gguf.reader import ModelFile
+from ingle.graph import ops
+from ingle.graph.ops import Op
+from ingle.graph.weights import Tensors, Weight
 
 MAX_ALPHA = 1e9
 
 
 class Adapter:
-    def __init__(self, graph: Graph, file: ModelFile, index: int, architecture: str) -> None:
+    def __init__(self, file: ModelFile, index: int, architecture: str) -> None:
         expected = {"general.type": "adapter", "adapter.type": "lora", "general.architecture": architecture}
         for key, value in expected.items():
             if (found := file.metadata.string(key, None)) != value:
                 raise ModelFileError(f"{file.path} is not a LoRA for this model: its {key} is {found!r}, not {value!r}")
         if "adapter.alora.invocation_tokens" in file.metadata:
             raise ModelFileError(f"{file.path} is an activated LoRA, which applies only after its invocation tokens")
-        self.graph, self.tensors, self.index = graph, Tensors(file), index
+        self.tensors, self.index = Tensors(file), index
         self.alpha = file.metadata.number("adapter.lora.alpha", 0.0)
         if abs(self.alpha) > MAX_ALPHA:
             raise ModelFileError(f"{file.path} has an alpha of {self.alpha}, and the limit is {MAX_ALPHA}")
-        self.operations: set[int] = set()  # its own, by position: a step that does not use it leaves them out
 
-    def add_to_products(
-        self, x: Rows, bases: Sequence[Tensor], outs: Sequence[Rows], routing: Routing | None = None
-    ) -> None:
-        experts = routing.experts if routing else 1
-        for base, out in zip(bases, outs, strict=True):
-            if rank := self._rank(base):
-                with self._owning():
-                    thin = self.graph.rows("adapter", rank, out.batch)
-                    inputs(self.graph, x, routing).times(self._matrix(base, "a", experts, rank, x.width), thin)
-                    self._widen(base, experts, thin, out, 1.0)
+    def adapt_product(self, result: Op, x: Op, base: Weight, route: ops.Route | None) -> Op:
+        if not (rank := self._rank(base)):
+            return result
+        a, b = self._weight(base, "a", rank, base.width), self._weight(base, "b", base.height, rank)
+        return ops.Lora(result, x, a, b, self.index, self.alpha / rank or 1.0, route)
 
-    def add_to_embedding(self, base: Tensor, out: Rows, scale: float) -> None:
-        if rank := self._rank(base):
-            with self._owning():
-                thin = self.graph.rows("adapter", rank, out.batch)
-                linear.look_up(self.graph, self._matrix(base, "a", 1, base.shape[0], rank), self.graph.token_ids, thin)
-                self._widen(base, 1, thin, out, scale)
+    def adapt_embedding(self, result: Op, base: Weight, scale: float) -> Op:
+        if not (rank := self._rank(base)):
+            return result
+        a, b = self._weight(base, "a", base.height, rank), self._weight(base, "b", base.width, rank)
+        return ops.Lora(result, None, a, b, self.index, scale * (self.alpha / rank or 1.0))
 
-    def _widen(self, base: Tensor, experts: int, thin: Rows, out: Rows, scale: float) -> None:
-        rowwise.scale_for_adapter(self.graph, thin, self.index, scale * (self.alpha / thin.width or 1.0))
-        matrix = self._matrix(base, "b", experts, out.width, thin.width)
-        linear.Input(self.graph, thin).times(matrix, out, accumulate=True)
-
-    def _rank(self, base: Tensor) -> int:
+    def _rank(self, base: Weight) -> int:
         """0 leaves the tensor unused, if there is one, and the adapter is then refused."""
-        name = f"{base.name}.lora_b"
+        name = f"{base.tensor.name}.lora_b"
         return (0, *self.tensors.shape(name))[-1] if name in self.tensors else 0
 
-    def _matrix(self, base: Tensor, side: str, experts: int, *shape: int) -> Matrix:
-        tensor = self.tensors.take(f"{base.name}.lora_{side}", experts, *shape)
-        return self.graph.weights.matrix(self.tensors.file, [tensor], experts)
-
-    @contextmanager
-    def _owning(self) -> Iterator[None]:
-        start = len(self.graph.operations)
-        yield
-        self.operations.update(range(start, len(self.graph.operations)))
+    def _weight(self, base: Weight, side: str, height: int, width: int) -> Weight:
+        return self.tensors.weight(f"{base.tensor.name}.lora_{side}", base.experts, height, width)

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ingle.errors import ModelFileError
-from ingle.kernels import attention
-from ingle.kernels.graph import Cache, Rows
+from ingle.base.errors import ModelFileError
+from ingle.graph import ops
+from ingle.graph.ops import Op
 from ingle.models.layer import Layer
 from ingle.models.network import MAX_COUNT, MAX_LENGTH, Network
 from ingle.models.rope import Rope
@@ -57,31 +57,30 @@ class Attention:
     """Calling it gives the result up to, and without, the output projection."""
 
     rope: Rope | None
-    normalise_heads: bool = False
-    window: int = 0
+    normalise_heads: bool = False  # QK-norm
+    window: int = 0  # of sliding-window attention
     scale: float = 0.0  # 0 for the inverse root of the head's size
     query_rope: Rope | None = None  # where it is not the keys'
     sinks: bool = False
 
-    def __call__(self, layer: Layer, x: Rows) -> Rows:
+    def __call__(self, layer: Layer, x: Op) -> Op:
         heads = heads_of(layer, bool(self.window))
         queries, keys, values = layer.project_parts(x, "attn_qkv", **heads.widths)
         queries = self.prepare_queries(layer, queries, heads)
-        return self.attend(layer, queries, self.remember(layer, keys, values, heads))
+        return self.attend(layer, queries, self.write_kv(layer, keys, values, heads))
 
-    def prepare_queries(self, layer: Layer, queries: Rows, heads: Heads, out: Rows | None = None) -> Rows:
+    def prepare_queries(self, layer: Layer, queries: Op, heads: Heads) -> Op:
         if self.normalise_heads:
-            queries = layer.norm(queries, "attn_q_norm", heads.queries, out or queries)
-        return (self.query_rope or self.rope).turn(queries, heads.queries) if self.rope else queries
+            queries = layer.norm(queries, "attn_q_norm", heads.queries, heads.key_size)
+        return (self.query_rope or self.rope).apply(queries, heads.queries) if self.rope else queries
 
-    def remember(self, layer: Layer, keys: Rows, values: Rows, heads: Heads) -> Cache:
+    def write_kv(self, layer: Layer, keys: Op, values: Op, heads: Heads) -> ops.WriteKv:
         if self.normalise_heads:
-            layer.norm(keys, "attn_k_norm", heads.keys, keys)
+            keys = layer.norm(keys, "attn_k_norm", heads.keys)
         if self.rope:
-            self.rope.turn(keys, heads.keys)
-        return attention.remember(layer.net.graph, keys, values, heads.keys, self.window)
+            keys = self.rope.apply(keys, heads.keys)
+        return ops.WriteKv(keys, values, heads.keys, self.window)
 
-    def attend(self, layer: Layer, queries: Rows, cache: Cache) -> Rows:
-        sinks = layer.vector("attn_sinks", queries.width // cache.key_size) if self.sinks else None
-        scale = self.scale or cache.key_size**-0.5
-        return attention.attend(layer.net.graph, queries, cache, scale, sinks, layer.net.causal)
+    def attend(self, layer: Layer, queries: Op, cache: ops.WriteKv) -> Op:
+        sinks = layer.constant("attn_sinks", queries.width // cache.key_size) if self.sinks else None
+        return ops.Attention(queries, cache, self.scale or cache.key_size**-0.5, sinks, layer.net.causal)

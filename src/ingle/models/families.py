@@ -1,11 +1,10 @@
-"""Which function lays out which architecture."""
+"""Which function builds which architecture."""
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 
-from ingle.errors import UnsupportedModelError
+from ingle.base.errors import UnsupportedModelError
 from ingle.gguf.reader import ModelFile
-from ingle.kernels.graph import Graph
 from ingle.models import bert, gemma, lfm2, llama, qwen35
 from ingle.models.network import Network
 
@@ -33,18 +32,14 @@ ENCODERS = frozenset({"bert"})
 MAX_ENCODER_CONTEXT = 2**16
 
 
-def lay_out(file: ModelFile, graph: Graph, adapters: Mapping[str, ModelFile], context: int | None) -> Network:
-    """Checks the whole file against its family, reading only the header.
-
-    An encoder takes a whole text in one step, so its network may have a new graph with a larger batch.
-    """
+def build_network(file: ModelFile, adapters: Mapping[str, ModelFile], context: int | None) -> Network:
+    """Checks the whole file against its family, reading only the header."""
     architecture = file.metadata.string("general.architecture")
     if architecture not in FAMILIES:
         raise UnsupportedModelError(f"the native backend lacks the architecture {architecture!r}")
-    net = Network(file, graph, adapters, context)
+    net = Network(file, adapters, context)
     if architecture in ENCODERS:
-        longest = min(net.context, net.size("context_length", limit=MAX_ENCODER_CONTEXT))
-        net = Network(file, Graph(graph.isa, max(graph.tokens.capacity, longest)), adapters, context)
+        net.size("context_length", limit=MAX_ENCODER_CONTEXT)  # a whole text must fit in one step
         net.causal = False
     net.require("attention.causal", net.causal)
     FAMILIES[architecture](net)

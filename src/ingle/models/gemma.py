@@ -2,9 +2,9 @@
 
 import math
 
-from ingle.errors import ModelFileError
-from ingle.kernels import pruning, rowwise
-from ingle.kernels.graph import Cache, Rows
+from ingle.base.errors import ModelFileError
+from ingle.graph import ops
+from ingle.graph.ops import Op
 from ingle.models.attention import Attention, heads_of, window_of
 from ingle.models.decoder import Decoder
 from ingle.models.feed_forward import gated, mixture
@@ -23,7 +23,7 @@ def _decoder(net: Network, default_cap: float) -> Decoder:
 def gemma3(net: Network) -> None:
     rope, local = Rope(net), local_rope(net)
 
-    def attend(layer: Layer, x: Rows) -> Rows:
+    def attend(layer: Layer, x: Op) -> Op:
         window = window_of(layer, period=6)
         scale = math.sqrt(heads_of(layer).queries / net.width) if net.depth == DEPTH_OF_27B else 0.0
         return Attention(local if window else rope, normalise_heads=True, window=window, scale=scale)(layer, x)
@@ -32,43 +32,42 @@ def gemma3(net: Network) -> None:
 
 
 def gemma4(net: Network) -> None:
-    decoder, attention, graph = _decoder(net, 30.0), _SharingAttention(net), net.graph
+    decoder, attention = _decoder(net, 30.0), _SharingAttention(net)
     x = Layer(net).embed(decoder.embedding_scale)
     extra_width = net.size("embedding_length_per_layer_input", least=0)
-    extras = _inputs_for_layers(net, x, extra_width) if extra_width else None
+    extras = _per_layer_embeddings(net, x, extra_width) if extra_width else None
     for layer in layers(net):
-        if layer.index == attention.owners:  # no later layer writes to the cache, so only the outputs matter
-            x = rowwise.take(graph, x, graph.outputs, "wanted stream")
+        if layer.index == attention.owners:  # no later layer writes to the KV cache, so only the outputs matter
+            x = ops.output_rows(x)
         x = decoder.mix(layer, x, attention)
         x = _with_experts(layer, x) if layer.has("ffn_gate_inp") else decoder.feed_forward(layer, x)
         if extras:
-            extra = extras.columns(layer.index * extra_width, extra_width)
-            extra = extra if x.batch is extra.batch else rowwise.take(graph, extra, x.batch, "wanted extra")
+            extra = extras[layer.index] if x.rows is ops.RowSet.TOKENS else ops.OutputRows(extras[layer.index])
             (gates,) = layer.project(x, inp_gate=extra_width)
-            layer.project_onto(x, rowwise.gate(graph, "gelu", gates, extra), "proj", "post_norm")
+            x = layer.project_onto(x, ops.Gate(extra, gates, "gelu"), "proj", "post_norm")
         if layer.has("layer_output_scale"):
-            layer.scale(x, "layer_output_scale")
+            x = layer.scale(x, "layer_output_scale")
     decoder.finish(net, x)
 
 
-def _inputs_for_layers(net: Network, x: Rows, width: int) -> Rows:
-    """[token, layer * width]: a second embedding plus a projection of the first, over the root of 2."""
-    top, graph, total = Layer(net), net.graph, net.depth * width
-    extras = top.look_up("per_layer_token_embd", net.vocab_size, total, graph.token_ids, math.sqrt(width / 2))
+def _per_layer_embeddings(net: Network, x: Op, width: int) -> list[Op]:
+    """For each layer: a second embedding plus a projection of the first, over the root of 2."""
+    top, total = Layer(net), net.depth * width
+    extras = ops.Lookup(top.weight("per_layer_token_embd", net.vocab_size, total), scale=math.sqrt(width / 2))
     (projected,) = top.project(x, per_layer_model_proj=total)
-    weight, epsilon = top.vector("per_layer_proj_norm", width), top.epsilon * net.width
-    return rowwise.rms_norm(graph, projected, weight, epsilon, extras, net.depth, gain=0.5**0.5, accumulate=True)
+    weight, epsilon = top.constant("per_layer_proj_norm", width), top.epsilon * net.width
+    normalised = ops.RmsNorm(projected, weight, epsilon, net.depth, gain=0.5**0.5)
+    return ops.split(ops.Add(extras, normalised), *[width] * net.depth)
 
 
-def _with_experts(layer: Layer, x: Rows) -> Rows:
+def _with_experts(layer: Layer, x: Op) -> Op:
     """A dense block and a mixture side by side, each between norms of its own."""
-    graph, weight = layer.net.graph, layer.vector("ffn_gate_inp", x.width, suffix=".scale")
-    (total,) = layer.project(gated(layer, layer.norm(x, "ffn_norm"), "gelu"), ffn_down=x.width)
-    layer.norm(total, "post_ffw_norm_1", out=total)
-    routed = graph.rows("router input", x.width, x.batch)
-    rowwise.rms_norm(graph, x, weight, layer.epsilon, routed, gain=x.width**-0.5)
-    layer.add(total, mixture(layer, layer.norm(x, "pre_ffw_norm_2"), "gelu", routed), "post_ffw_norm_2")
-    return layer.add(x, total, "post_ffw_norm")
+    (dense,) = layer.project(gated(layer, layer.norm(x, "ffn_norm"), "gelu"), ffn_down=x.width)
+    dense = layer.norm(dense, "post_ffw_norm_1")
+    router_weight = layer.constant("ffn_gate_inp", x.width, suffix=".scale")
+    router_input = ops.RmsNorm(x, router_weight, layer.epsilon, gain=x.width**-0.5)
+    sparse = mixture(layer, layer.norm(x, "pre_ffw_norm_2"), "gelu", router_input)
+    return layer.add(x, layer.add(dense, sparse, "post_ffw_norm_2"), "post_ffw_norm")
 
 
 class _SharingAttention:
@@ -77,11 +76,11 @@ class _SharingAttention:
     def __init__(self, net: Network) -> None:
         self.owners = net.depth - net.size("attention.shared_kv_layers", 0, least=0, limit=max(0, net.depth - 2))
         self._rope, self._local = Rope(net), local_rope(net)
-        self._caches: list[Cache] = []
+        self._caches: list[ops.WriteKv] = []
         net.metadata.array(net.key("attention.sliding_window_pattern"))  # this family has no default
 
-    def __call__(self, layer: Layer, x: Rows) -> Rows:
-        graph, window = layer.net.graph, window_of(layer, period=0)
+    def __call__(self, layer: Layer, x: Op) -> Op:
+        window = window_of(layer, period=0)
         heads = heads_of(layer, bool(window))
         attention = Attention(self._local if window else self._rope, normalise_heads=True, window=window, scale=1.0)
         owner, widths = layer.index < self.owners, heads.widths
@@ -92,13 +91,12 @@ class _SharingAttention:
         queries = attention.prepare_queries(layer, queries, heads)
         if owner:
             keys, raw = others[0], others[-1]  # without a matrix for values, the keys serve before their norm
-            values = graph.rows("values", raw.width, x.batch)
-            rowwise.rms_norm(graph, raw, None, layer.epsilon, values, heads.keys)
-            self._caches.append(attention.remember(layer, keys, values, heads))
+            values = ops.RmsNorm(raw, None, layer.epsilon, heads.keys)
+            self._caches.append(attention.write_kv(layer, keys, values, heads))
             return attention.attend(layer, queries, self._caches[-1])
         for name in ("attn_k", "attn_v", "attn_k_norm"):
             layer.net.ignore(f"{layer.prefix}{name}.weight")
         cache = self._caches[-2 if window else -1]
         if (cache.window, cache.key_size) != (window, heads.key_size) or heads.queries % cache.heads:
             raise ModelFileError(f"layer {layer.index} does not match the layer whose keys and values it shares")
-        return pruning.attend(graph, queries, cache, attention.scale)
+        return attention.attend(layer, queries, cache)

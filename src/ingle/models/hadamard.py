@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ingle.errors import ModelFileError, UnsupportedModelError
-from ingle.gguf.reader import ModelFile, Tensor
-from ingle.kernels.graph import ALIGNMENT, Graph, Rows
-from ingle.kernels.hadamard import Transform
+from ingle.base.errors import ModelFileError, UnsupportedModelError
+from ingle.gguf.reader import ModelFile
+from ingle.graph import ops
+from ingle.graph.ops import Op
+from ingle.graph.weights import Weight
 
 PREFIX, EMBEDDINGS = "prism.hadamard.", "token_embd.weight"
 _FOLDABLE = re.compile(
@@ -28,11 +29,11 @@ _CHOICES = {
 class Folding:
     """Does nothing for a file without the keys."""
 
-    def __init__(self, file: ModelFile, graph: Graph) -> None:
-        self._graph, self._metadata = graph, file.metadata
+    def __init__(self, file: ModelFile) -> None:
+        self._metadata = file.metadata
         self._folded: set[str] = set()
         self._latent = False  # whether the embeddings are folded
-        self._transforms: dict[tuple[int, bool, tuple[int, int]], Transform] = {}
+        self._transforms: dict[tuple[int, bool, tuple[int, int]], ops.HadamardTransform] = {}
         # Set by a family with DeltaNet layers: their value heads for each key head, and their key heads.
         self.state_heads = (1, 1)
         if any(key.startswith(PREFIX) for key in file.metadata):
@@ -79,24 +80,26 @@ class Folding:
             raise ModelFileError(f"{PREFIX}sign_values must be {start} values, each 1 or -1")
         return signs
 
-    def covers(self, tensor: Tensor) -> bool:
-        return tensor.name in self._folded
+    def covers(self, weight: Weight) -> bool:
+        return weight.tensor.name in self._folded
 
-    def prepare(self, x: Rows, tensor: Tensor) -> Rows:
+    def prepare(self, x: Op, weight: Weight) -> Op:
         """The input that this matrix needs."""
-        if not self.covers(tensor):
+        if not self.covers(weight):
             return x
-        regroup = self._grouped and tensor.name.endswith(".ssm_out.weight")
-        return self._transform(x.width, False, self.state_heads if regroup else (1, 1))(x, "folded")
+        regroup = self._grouped and weight.tensor.name.endswith(".ssm_out.weight")
+        return ops.Hadamard(x, self._transform(x.width, False, self.state_heads if regroup else (1, 1)))
 
-    def restore(self, embeddings: Rows) -> Rows:
-        return self._transform(embeddings.width, True, (1, 1))(embeddings, "restored") if self._latent else embeddings
+    def restore(self, embeddings: Op) -> Op:
+        if not self._latent:
+            return embeddings
+        return ops.Hadamard(embeddings, self._transform(embeddings.width, True, (1, 1)))
 
-    def _transform(self, width: int, inverse: bool, heads: tuple[int, int]) -> Transform:
+    def _transform(self, width: int, inverse: bool, heads: tuple[int, int]) -> ops.HadamardTransform:
         if (key := (width, inverse, heads)) not in self._transforms:
             lacks_signs = self._signs is not None and width not in self._signs
-            if lacks_signs or width % self._block or width % (ALIGNMENT * heads[0] * heads[1]):
+            if lacks_signs or width % self._block or width % (heads[0] * heads[1]):
                 raise ModelFileError(f"the {PREFIX}* keys give no transform for a width of {width}")
             signs = np.ones(width, np.int8) if self._signs is None else self._signs[width]
-            self._transforms[key] = Transform(self._graph, self._block, signs, inverse, heads)
+            self._transforms[key] = ops.HadamardTransform(self._block, signs, inverse, heads)
         return self._transforms[key]

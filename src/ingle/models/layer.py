@@ -1,19 +1,12 @@
 """Operations on a file's named tensors. Each checks the shapes of those that it uses."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import groupby
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ingle.gguf.reader import Tensor
-from ingle.jit.memory import Place
-from ingle.kernels import linear, rowwise
-from ingle.kernels.experts import Routing, inputs
-from ingle.kernels.graph import Rows, require_whole_registers
-from ingle.kernels.weights import Matrix
+from ingle.graph import ops
+from ingle.graph.ops import Op
+from ingle.graph.weights import Constant, Weight
 from ingle.models.network import Network
 
 
@@ -28,7 +21,7 @@ class Layer:
     net: Network
     prefix: str = ""
     index: int = -1
-    routing: Routing | None = None  # with one, each matrix is a stack of experts
+    route: ops.Route | None = None  # with one, each matrix is a stack of experts
 
     def has(self, name: str, suffix: str = "weight") -> bool:
         return f"{self.prefix}{name}.{suffix}" in self.net.tensors
@@ -36,130 +29,90 @@ class Layer:
     def columns(self, name: str) -> int:
         return self.net.extent(f"{self.prefix}{name}.weight", -1)
 
-    def floats(self, name: str, *shape: int, suffix: str = ".weight") -> Callable[[], NDArray[np.float32]]:
-        return self.net.tensors.floats(f"{self.prefix}{name}{suffix}", *shape)
+    def constant(self, name: str, *shape: int, suffix: str = ".weight") -> Constant:
+        return self.net.tensors.constant(f"{self.prefix}{name}{suffix}", *shape)
 
-    def vector(self, name: str, *shape: int, suffix: str = ".weight") -> Place:
-        return self.net.graph.weights.array(4 * math.prod(shape), self.floats(name, *shape, suffix=suffix))
+    def weight(self, name: str, height: int, width: int) -> Weight:
+        return self.net.tensors.weight(f"{self.prefix}{name}.weight", *self._stack, height, width)
 
     @property
     def epsilon(self) -> float:
         return self.net.number("attention.layer_norm_rms_epsilon")
 
-    def norm(self, x: Rows, name: str, parts: int = 1, out: Rows | None = None) -> Rows:
-        graph = self.net.graph
-        out = out or graph.rows(name, x.width, x.batch)
-        return rowwise.rms_norm(graph, x, self.vector(name, out.width // parts), self.epsilon, out, parts)
+    def norm(self, x: Op, name: str, heads: int = 1, head_size: int | None = None) -> Op:
+        weight = self.constant(name, head_size or x.width // heads)
+        return ops.RmsNorm(x, weight, self.epsilon, heads, head_size=head_size)
 
-    def add(self, residual: Rows, x: Rows, norm: str | None = None, factor: float = 1.0) -> Rows:
-        """residual += factor * x, after the named norm if there is one."""
+    def add(self, residual: Op, x: Op, norm: str | None = None, factor: float = 1.0) -> Op:
+        """residual + factor * x, after the named norm if there is one."""
         if norm is None:
-            return rowwise.add(self.net.graph, residual, x, factor)
-        weight = self.vector(norm, x.width)
-        return rowwise.rms_norm(self.net.graph, x, weight, self.epsilon, residual, gain=factor, accumulate=True)
+            return ops.Add(residual, x, factor)
+        return ops.Add(residual, ops.RmsNorm(x, self.constant(norm, x.width), self.epsilon, gain=factor))
 
-    def scale(self, x: Rows, name: str, suffix: str = ".weight") -> Rows:
+    def scale(self, x: Op, name: str, suffix: str = ".weight") -> Op:
         """By a tensor of one value, or of one for each expert."""
-        factors = self.vector(name, *self._stack or [1], suffix=suffix)
-        picks = self.routing.owners if self.routing else None
-        return rowwise.scale(self.net.graph, x, Rows(factors, 1, len(self._stack), x.batch), picks)
+        return ops.Scale(x, self.constant(name, *self._stack or [1], suffix=suffix), self.route)
 
-    def look_up(self, name: str, height: int, width: int, indices: Place, scale: float = 1.0) -> Rows:
-        net, graph = self.net, self.net.graph
-        require_whole_registers(width, "the width of an embedding")
-        tensor, out = self._take(name, height, width), graph.rows(name, width, graph.tokens)
-        linear.look_up(graph, graph.weights.matrix(net.tensors.file, [tensor]), indices, out, scale)
-        return out
-
-    def embed(self, scale: float = 1.0) -> Rows:
+    def embed(self, scale: float = 1.0) -> Op:
         net = self.net
-        x = net.folding.restore(self.look_up("token_embd", net.vocab_size, net.width, net.graph.token_ids, scale))
+        table = self.weight("token_embd", net.vocab_size, net.width)
+        x = net.folding.restore(ops.Lookup(table, scale=scale))
         for adapter in net.adapters:
-            adapter.add_to_embedding(self._take("token_embd", net.vocab_size, net.width), x, scale)
-        return x
+            x = adapter.adapt_embedding(x, table, scale)
+        return ops.GivenEmbeddings(x)
 
-    def project(self, x: Rows, **heights: int) -> list[Rows]:
-        """x times each named matrix, with its factor or bias if the file has one. Those of one type run as one."""
-        net, graph = self.net, self.net.graph
-        tensors = {name: self._take(name, height, x.width) for name, height in heights.items()}
-        results: dict[str, Rows] = {}
-        for _, group in groupby(tensors, key=lambda name: net.folding.covers(tensors[name])):
-            names = list(group)
-            source = self._inputs(x, tensors[names[0]])
-            for _, run in groupby(names, key=lambda name: tensors[name].type):
-                parts = {name: heights[name] for name in run}
-                matrix = self._matrix([tensors[name] for name in parts])
-                out = graph.rows(next(iter(parts)), matrix.panels * graph.isa.panel, source.batch)
-                source.times(matrix, out, self._bias(parts, matrix))
-                results |= {name: out.columns(at, parts[name]) for at, name in zip(matrix.starts, parts, strict=True)}
+    def project(self, x: Op, **heights: int) -> list[Op]:
+        """x times each named matrix, with its bias or factor if the file has one, and with any LoRA adapters."""
+        weights = {name: self.weight(name, height, x.width) for name, height in heights.items()}
+        results = self._products(x, weights)
         for name in filter(self._is_scaled, results):
-            self.scale(results[name], name, ".scale")
-            net.ignore(f"{self.prefix}{name}.input_scale")  # only for products with 4-bit activations
-        for adapter in net.adapters:
-            adapter.add_to_products(x, list(tensors.values()), list(results.values()), self.routing)
-        return list(results.values())
+            results[name] = self.scale(results[name], name, ".scale")
+            self.net.ignore(f"{self.prefix}{name}.input_scale")  # only for products with 4-bit activations
+        return [self._adapted(results[name], x, weight) for name, weight in weights.items()]
 
-    def project_parts(self, x: Rows, joined: str, **heights: int) -> list[Rows]:
+    def project_parts(self, x: Op, joined: str, **heights: int) -> list[Op]:
         """`project` for matrices that some files keep as one, named `joined`."""
         if not self.has(joined):
             return self.project(x, **heights)
         (whole,) = self.project(x, **{joined: sum(heights.values())})
-        return list(map(whole.columns, accumulate(heights.values(), initial=0), heights.values(), strict=False))
+        return ops.split(whole, *heights.values())
 
-    def project_onto(self, residual: Rows, x: Rows, name: str, norm: str | None = None, factor: float = 1.0) -> Rows:
-        """`add` for the result of `project`."""
+    def project_onto(self, residual: Op, x: Op, name: str, norm: str | None = None, factor: float = 1.0) -> Op:
+        """`add` for the result of `project`. Where it can, the sum comes before the adapters, so that it is fused."""
         if norm or factor != 1 or self._is_scaled(name):
             return self.add(residual, self.project(x, **{name: residual.width})[0], norm, factor)
-        tensor = self._take(name, residual.width, x.width)
-        matrix = self._matrix([tensor])
-        self._inputs(x, tensor).times(matrix, residual, self._bias({name: residual.width}, matrix), accumulate=True)
-        for adapter in self.net.adapters:
-            adapter.add_to_products(x, [tensor], [residual])
-        return residual
+        weight = self.weight(name, residual.width, x.width)
+        return self._adapted(ops.Add(residual, self._products(x, {name: weight})[name]), x, weight)
 
-    def unembed(self, x: Rows) -> Rows:
-        """Logits from the matrix of embeddings, whose adapters do not apply here."""
-        tensor = self._take("token_embd", self.net.vocab_size, x.width)
-        out = self.net.graph.rows("logits", self.net.vocab_size, x.batch)
-        self._inputs(x, tensor).times(self._matrix([tensor]), out)
-        return out
+    def tied_logits(self, x: Op) -> Op:
+        """From the matrix of embeddings, whose adapters do not apply here."""
+        weight = self.weight("token_embd", self.net.vocab_size, x.width)
+        return ops.MatMul(self.net.folding.prepare(x, weight), weight)
 
-    def narrow(self, x: Rows, name: str) -> Rows:
+    def prune(self, x: Op) -> Op:
         """After the last layer has mixed tokens, only the rows whose output is wanted go on."""
-        graph = self.net.graph
-        last = self.index == self.net.depth - 1
-        return rowwise.take(graph, x, graph.outputs, f"wanted {name}") if last and x.batch is graph.tokens else x
+        return ops.output_rows(x) if self.index == self.net.depth - 1 else x
 
     @property
     def _stack(self) -> tuple[int, ...]:
-        return (self.routing.experts,) if self.routing else ()
+        return (self.route.scores.width,) if self.route else ()
 
-    def _take(self, name: str, height: int, width: int) -> Tensor:
-        return self.net.tensors.take(f"{self.prefix}{name}.weight", *self._stack, height, width)
+    def _products(self, x: Op, weights: dict[str, Weight]) -> dict[str, Op]:
+        folding, products = self.net.folding, dict[str, Op]()
+        for _, group in groupby(weights, key=lambda name: folding.covers(weights[name])):
+            names = list(group)
+            source = folding.prepare(x, weights[names[0]])
+            for name in names:
+                shape = (*self._stack, weights[name].height)
+                bias = self.constant(name, *shape, suffix=".bias") if self.has(name, "bias") else None
+                products[name] = ops.MatMul(source, weights[name], bias, self.route)
+        return products
 
-    def _matrix(self, tensors: Sequence[Tensor]) -> Matrix:
-        return self.net.graph.weights.matrix(self.net.tensors.file, tensors, *self._stack)
-
-    def _inputs(self, x: Rows, tensor: Tensor) -> linear.Input:
-        require_whole_registers(x.width, f"the width of the tensor {tensor.name!r}")
-        return inputs(self.net.graph, self.net.folding.prepare(x, tensor), self.routing)
+    def _adapted(self, result: Op, x: Op, weight: Weight) -> Op:
+        for adapter in self.net.adapters:
+            result = adapter.adapt_product(result, x, weight, self.route)
+        return result
 
     def _is_scaled(self, name: str) -> bool:
         """A factor beside a bias stays unused, so such a file is refused. A router's "scale" is a norm's weight."""
         return self.has(name, "scale") and not self.has(name, "bias") and name != "ffn_gate_inp"
-
-    def _bias(self, heights: dict[str, int], matrix: Matrix) -> Place | None:
-        shape = (*self._stack, matrix.panels * self.net.graph.isa.panel)
-        readers = {
-            (start, start + height): self.floats(name, *self._stack, height, suffix=".bias")
-            for start, (name, height) in zip(matrix.starts, heights.items(), strict=True)
-            if self.has(name, "bias")
-        }
-
-        def read() -> NDArray[np.float32]:
-            bias = np.zeros(shape, np.float32)
-            for (start, end), reader in readers.items():
-                bias[..., start:end] = reader()
-            return bias
-
-        return self.net.graph.weights.array(4 * math.prod(shape), read) if readers else None

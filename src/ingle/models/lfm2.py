@@ -1,7 +1,7 @@
 """LFM2: short gated convolutions, with attention in the layers that have heads of keys."""
 
-from ingle.kernels import recurrent, rowwise
-from ingle.kernels.graph import Rows
+from ingle.graph import ops
+from ingle.graph.ops import Op
 from ingle.models.attention import Attention, window_size
 from ingle.models.decoder import Decoder
 from ingle.models.layer import Layer
@@ -12,17 +12,17 @@ from ingle.models.rope import Rope
 def lfm2(net: Network) -> None:
     attention = Attention(Rope(net), normalise_heads=True, window=window_size(net))
 
-    def mix(layer: Layer, x: Rows) -> Rows:
+    def mix(layer: Layer, x: Op) -> Op:
         attends = net.size("attention.head_count_kv", least=0, item=layer.index)
         return attention(layer, x) if attends else _convolution(layer, x)
 
     Decoder(output_norm="token_embd_norm")(net, mix)
 
 
-def _convolution(layer: Layer, x: Rows) -> Rows:
-    graph, taps = layer.net.graph, layer.net.size("shortconv.l_cache", least=2)
+def _convolution(layer: Layer, x: Op) -> Op:
+    taps = layer.net.size("shortconv.l_cache", least=2)
     (joined,) = layer.project(x, **{"shortconv.in_proj": 3 * x.width})
-    before, after, values = (joined.columns(part * x.width, x.width) for part in range(3))
-    rowwise.gate(graph, "identity", before, values)
-    recurrent.convolve(graph, values, taps, layer.floats("shortconv.conv", x.width, taps), "identity")
-    return rowwise.gate(graph, "identity", after, values)
+    before, after, values = ops.split(joined, x.width, x.width, x.width)
+    weights = layer.constant("shortconv.conv", x.width, taps)
+    convolved = ops.CausalConv(ops.Gate(values, before, "identity"), weights, "identity")
+    return ops.Gate(convolved, after, "identity")

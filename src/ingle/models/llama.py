@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from ingle.errors import ModelFileError
-from ingle.kernels import rowwise
-from ingle.kernels.graph import Rows
+from ingle.base.errors import ModelFileError
+from ingle.graph.ops import Op
 from ingle.models.attention import Attention, window_of
 from ingle.models.decoder import Decoder
 from ingle.models.layer import Layer
@@ -29,7 +28,7 @@ def smollm3(net: Network) -> None:
     """Every fourth layer has no rope, unless the file marks the layers that have."""
     rope = Rope(net, adjacent=True)
 
-    def attend(layer: Layer, x: Rows) -> Rows:
+    def attend(layer: Layer, x: Op) -> Op:
         has_rope = net.size("attention.rope_pattern", (layer.index + 1) % 4, least=0, item=layer.index)
         return Attention(rope if has_rope else None)(layer, x)
 
@@ -38,10 +37,11 @@ def smollm3(net: Network) -> None:
 
 def mistral3(net: Network) -> None:
     """Queries grow longer with position, which sharpens attention far into a text."""
-    turns = net.number("rope.scaling.yarn_beta_fast", 32.0), net.number("rope.scaling.yarn_beta_slow", 1.0)
-    rope = Rope(net, adjacent=True, turns=turns, log_multiplier=net.number("rope.scaling.yarn_log_multiplier", 0.0))
-    warming = net.number("attention.temperature_scale", 0.0)
-    Decoder()(net, Attention(rope, query_rope=replace(rope, warming=warming) if warming else None))
+    betas = net.number("rope.scaling.yarn_beta_fast", 32.0), net.number("rope.scaling.yarn_beta_slow", 1.0)
+    rope = Rope(net, adjacent=True, betas=betas, log_multiplier=net.number("rope.scaling.yarn_log_multiplier", 0.0))
+    temperature_scale = net.number("attention.temperature_scale", 0.0)
+    query_rope = replace(rope, temperature_scale=temperature_scale) if temperature_scale else None
+    Decoder()(net, Attention(rope, query_rope=query_rope))
 
 
 def glm4(net: Network) -> None:
@@ -57,15 +57,15 @@ def granite(net: Network) -> None:
     decoder = Decoder(
         embedding_scale=net.number("embedding_scale", 0.0) or 1.0,
         residual_scale=net.number("residual_scale", 0.0) or 1.0,
+        logit_scale=1 / logit_scale,
     )
-    logits = decoder(net, Attention(rope, scale=net.number("attention.scale", 0.0)))
-    rowwise.activate(net.graph, "identity", logits, outer=1 / logit_scale)
+    decoder(net, Attention(rope, scale=net.number("attention.scale", 0.0)))
 
 
 def gpt_oss(net: Network) -> None:
     rope, local = Rope(net), local_rope(net, net.number("rope.freq_base", DEFAULT_BASE), scaled=True)
 
-    def attend(layer: Layer, x: Rows) -> Rows:
+    def attend(layer: Layer, x: Op) -> Op:
         window = window_of(layer, period=2)
         return Attention(local if window else rope, window=window, sinks=True)(layer, x)
 

@@ -1,14 +1,14 @@
-"""What a family builds with: the file's settings, checked, and its tensors, joined to a graph."""
+"""What a family builds with: the file's settings, checked, and its tensors."""
 
 from collections.abc import Mapping
 from itertools import product
 
 import numpy as np
 
-from ingle.errors import ModelFileError, UnsupportedModelError
+from ingle.base.errors import ModelFileError, UnsupportedModelError
 from ingle.gguf.reader import ModelFile
-from ingle.kernels.graph import Graph, Rows
-from ingle.kernels.weights import Tensors
+from ingle.graph.graph import Graph
+from ingle.graph.weights import Tensors
 from ingle.models.adapters import Adapter
 from ingle.models.hadamard import Folding
 
@@ -19,20 +19,20 @@ SMALLEST, LARGEST = 1e-15, 1e15  # of a number but 0, so that float32 holds prod
 
 
 class Network:
-    def __init__(self, file: ModelFile, graph: Graph, adapters: Mapping[str, ModelFile], context: int | None) -> None:
-        self.metadata, self.tensors, self.graph = file.metadata, Tensors(file), graph
+    def __init__(self, file: ModelFile, adapters: Mapping[str, ModelFile], context: int | None) -> None:
+        self.metadata, self.tensors = file.metadata, Tensors(file)
         self.architecture = self.metadata.string("general.architecture")
-        self.adapters = [Adapter(graph, source, i, self.architecture) for i, source in enumerate(adapters.values())]
-        self.folding = Folding(file, graph)
+        self.adapters = [Adapter(source, i, self.architecture) for i, source in enumerate(adapters.values())]
+        self.folding = Folding(file)
         self.width = self.size("embedding_length")
         self.trained_context = self.size("context_length", limit=MAX_LENGTH)
         self.context = context or self.trained_context
         self.vocab_size = self.extent("token_embd.weight", 0)
         self.depth = self._depth()
         self.causal = True  # an encoder sees the whole text at once, and generates nothing
-        # Set by the family: the final hidden states of the output rows, and their logits.
-        self.hidden: Rows
-        self.logits: Rows | None = None
+        # Entry points, which share the weights. The family adds "text", whose outputs are the output rows' final
+        # "hidden" states and, unless it is an encoder, their "logits".
+        self.graphs: dict[str, Graph] = {}
 
     def _depth(self) -> int:
         """The last blocks of some files only draft tokens, and play no part in the logits."""

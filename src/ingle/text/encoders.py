@@ -9,7 +9,7 @@ from itertools import chain
 import numpy as np
 import regex
 
-from ingle.errors import ModelFileError, UnsupportedModelError
+from ingle.base.errors import ModelFileError, UnsupportedModelError
 from ingle.gguf.metadata import Metadata
 from ingle.gguf.pretokenizers import PRE_TOKENIZERS
 from ingle.text.merging import merge

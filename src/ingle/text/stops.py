@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ingle.errors import InvalidRequestError
+from ingle.base.errors import InvalidRequestError
 
 
 class StopScanner:

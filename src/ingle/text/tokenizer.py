@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 import numpy as np
 
-from ingle.errors import InvalidRequestError, ModelFileError, UnsupportedModelError
+from ingle.base.errors import InvalidRequestError, ModelFileError, UnsupportedModelError
 from ingle.gguf.header import read_metadata
 from ingle.gguf.metadata import Metadata
 from ingle.gguf.pretokenizers import PRE_TOKENIZERS

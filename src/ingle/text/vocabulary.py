@@ -6,7 +6,7 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from ingle.errors import ModelFileError
+from ingle.base.errors import ModelFileError
 from ingle.gguf.metadata import Metadata
 
 MAX_TOKENS = 1 << 21

@@ -9,7 +9,8 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from ingle import Event, Logprob, Model, Reply, Stream, Usage, prompts
+from ingle import Event, Logprob, Model, Reply, Stream, Usage
+from ingle.api import prompts
 from ingle.wire.base import (
     MAX_INPUTS,
     FieldError,

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import ValidationInfo, field_validator
 
-from ingle import Model, prompts
+from ingle import Model
+from ingle.api import prompts
 from ingle.wire.base import FieldError, Inputs, Json, Request
 
 

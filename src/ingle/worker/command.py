@@ -9,7 +9,7 @@ from typing import Annotated, get_args
 
 from cyclopts import Parameter
 
-from ingle.errors import InvalidRequestError, ModelFileError
+from ingle.base.errors import InvalidRequestError, ModelFileError
 from ingle.gguf.header import MAX_HEADER_BYTES, open_file, read_header, reporting
 from ingle.gguf.metadata import Metadata
 from ingle.text.tokenizer import Tokenizer

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Literal
 
-from ingle.errors import InvalidRequestError
+from ingle.base.errors import InvalidRequestError
 from ingle.text.tokenizer import Tokenizer
 
 PROTOCOL = "bonsai-token-worker-v1"

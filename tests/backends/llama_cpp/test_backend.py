@@ -13,7 +13,7 @@ from ingle.backends import registry
 from ingle.backends.llama_cpp import backend, context, weights
 from ingle.backends.llama_cpp.library import bindings
 from ingle.backends.protocol import CacheFull, Feed, Settings
-from ingle.errors import InvalidRequestError, ModelFileError, OutOfMemoryError, StateError, UnsupportedModelError
+from ingle.base.errors import InvalidRequestError, ModelFileError, OutOfMemoryError, StateError, UnsupportedModelError
 from ingle.gguf.reader import ModelFile
 from tests.backends import tiny_files
 

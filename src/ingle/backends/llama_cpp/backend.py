@@ -14,7 +14,7 @@ from ingle.backends.llama_cpp.runner import LlamaRunner
 from ingle.backends.llama_cpp.trial import require_survivable
 from ingle.backends.llama_cpp.weights import Weights
 from ingle.backends.protocol import Description, Settings
-from ingle.errors import InvalidRequestError, ModelFileError, UnsupportedModelError
+from ingle.base.errors import InvalidRequestError, ModelFileError, UnsupportedModelError
 from ingle.gguf.metadata import Metadata
 from ingle.gguf.reader import ModelFile
 

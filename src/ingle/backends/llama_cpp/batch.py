@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ingle.backends.llama_cpp.library import bindings, complaints
 from ingle.backends.protocol import CacheFull
-from ingle.errors import OutOfMemoryError, StateError
+from ingle.base.errors import OutOfMemoryError, StateError
 
 _NO_ROOM, _NO_MEMORY = 1, -2  # results of llama_decode
 

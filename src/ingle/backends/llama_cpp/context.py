@@ -11,7 +11,7 @@ from ingle.backends.llama_cpp.batch import Batch, Span
 from ingle.backends.llama_cpp.library import bindings, complaints, logger
 from ingle.backends.llama_cpp.weights import Weights
 from ingle.backends.protocol import CacheFull, Description, Settings
-from ingle.errors import OutOfMemoryError
+from ingle.base.errors import OutOfMemoryError
 
 _SLOTS = 64
 _RECURRENT_SLOTS = 16  # each holds a whole recurrent state, allocated at once

@@ -10,7 +10,7 @@ from ingle.backends.llama_cpp.batch import Batch, Span
 from ingle.backends.llama_cpp.library import bindings
 from ingle.backends.llama_cpp.weights import Weights
 from ingle.backends.protocol import Settings
-from ingle.errors import UnsupportedModelError
+from ingle.base.errors import UnsupportedModelError
 
 _TEXTS_PER_PASS = 16
 _SIZE_STEP = 512  # tokens

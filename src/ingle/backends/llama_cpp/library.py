@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from ingle.errors import UnsupportedModelError
+from ingle.base.errors import UnsupportedModelError
 
 # The bindings mirror C structures that change between releases, so no other release is safe to call.
 BINDINGS_VERSION = "0.3.38"

@@ -18,7 +18,7 @@ from ingle.backends.llama_cpp.context import open_context
 from ingle.backends.llama_cpp.embedder import Embedder
 from ingle.backends.llama_cpp.weights import Weights
 from ingle.backends.protocol import CacheFull, Description, Feed, Settings
-from ingle.errors import InvalidRequestError, ModelFileError, StateError
+from ingle.base.errors import InvalidRequestError, ModelFileError, StateError
 
 _CHECKPOINTS = 4  # for each sequence
 _SEAL = struct.Struct("<QI")  # a snapshot's length in tokens and its checksum: llama.cpp trusts the bytes after them

@@ -8,10 +8,10 @@ from contextlib import suppress
 from typing import Literal
 
 from ingle.backends.llama_cpp.library import BINDINGS_VERSION, bindings
-from ingle.errors import ModelFileError, UnsupportedModelError
+from ingle.base.child import run_module
+from ingle.base.errors import ModelFileError, UnsupportedModelError
+from ingle.base.storage import cache_dir
 from ingle.gguf.reader import ModelFile
-from ingle.jit.child import run_module
-from ingle.storage import cache_dir
 
 REFUSED = 75  # the child's status after an ordinary error, which this process can safely meet for itself
 

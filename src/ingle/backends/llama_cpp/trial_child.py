@@ -10,7 +10,7 @@ from ingle.backends.llama_cpp.library import bindings
 from ingle.backends.llama_cpp.trial import REFUSED
 from ingle.backends.llama_cpp.weights import Weights
 from ingle.backends.protocol import Settings
-from ingle.errors import Error
+from ingle.base.errors import Error
 
 _TOKENS = [0, 1]
 

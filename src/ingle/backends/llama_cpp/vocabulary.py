@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from ingle.backends.llama_cpp.library import bindings
 from ingle.backends.llama_cpp.weights import Weights
-from ingle.errors import InvalidRequestError, UnsupportedModelError
+from ingle.base.errors import InvalidRequestError, UnsupportedModelError
 from ingle.gguf.reader import ModelFile
 
 _MAX_BYTES = 1 << 28  # llama.cpp counts in 32 bits

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ingle.backends.llama_cpp.library import bindings, complaints
 from ingle.backends.protocol import Settings
-from ingle.errors import Error, ModelFileError, OutOfMemoryError, UnsupportedModelError
+from ingle.base.errors import Error, ModelFileError, OutOfMemoryError, UnsupportedModelError
 
 
 class Nature(NamedTuple):

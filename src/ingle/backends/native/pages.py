@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ingle.backends.budgets import Budget
 from ingle.backends.protocol import CacheFull
-from ingle.jit.memory import HUGE_PAGE, Block, round_up
+from ingle.devices.cpu.memory import HUGE_PAGE, Block, round_up
 
 
 class PagePool:

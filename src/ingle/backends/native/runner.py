@@ -1,7 +1,7 @@
-"""An active model: turns feeds into the tables of a step, and runs it."""
+"""An active model: checks feeds, gives their sequences memory, and has the executor run the step."""
 
 import ctypes
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -11,15 +11,16 @@ from numpy.typing import NDArray
 from ingle.backends.budgets import Budget
 from ingle.backends.fingerprints import state_fingerprint
 from ingle.backends.limits import check_step, check_tokens, plan_cache, require_memory
-from ingle.backends.native.sequences import Sequences, Stored
-from ingle.backends.protocol import CacheFull, Description, Feed, Interrupted, Settings
-from ingle.errors import ContextLengthError, InvalidRequestError, ModelFileError, UnsupportedModelError
-from ingle.jit.library import Kernel, Loaded, source_digest
-from ingle.jit.memory import Memory
-from ingle.jit.pool import SERVE, Pool
-from ingle.jit.program import Program
-from ingle.kernels import tables as t
-from ingle.kernels.graph import Rows
+from ingle.backends.native.sequences import Sequences, SequenceState
+from ingle.backends.protocol import CacheFull, Description, Feed, Inputs, Interrupted, Settings
+from ingle.base import checks
+from ingle.base.errors import ContextLengthError, InvalidRequestError, ModelFileError, UnsupportedModelError
+from ingle.devices.cpu.executor import Executor
+from ingle.devices.cpu.jit.library import Kernel, Loaded, source_digest
+from ingle.devices.cpu.lowering.plan import GIVEN_EMBEDDINGS, GIVEN_POSITIONS, Feature, Plan
+from ingle.devices.cpu.memory import Memory
+from ingle.devices.cpu.records import StepHeader
+from ingle.graph.ops import POSITION_AXES
 from ingle.models.network import Network
 
 MEAN, FIRST, LAST = 1, 2, 3  # values of `pooling_type`
@@ -29,44 +30,45 @@ class NativeRunner:
     chunk_unit = 12  # whole tiles, on every instruction set
 
     def __init__(
-        self, net: Network, about: Description, settings: Settings, code: Mapping[Kernel, Loaded], weights: Memory
+        self,
+        net: Network,
+        plan: Plan,
+        about: Description,
+        settings: Settings,
+        code: Mapping[Kernel, Loaded],
+        weights: Memory,
     ) -> None:
-        graph = net.graph
-        self._net, self._code, self._adapter_names = net, code, list(settings.adapters)
-        self.batch_size, self.max_outputs = graph.tokens.capacity, graph.logits.capacity
+        self._net, self._adapter_names = net, list(settings.adapters)
+        self.batch_size, self.max_outputs = plan.tokens.capacity, plan.logits.capacity
         self.context_length, pool_tokens = plan_cache(settings, about)
-        for_one = Sequences.bytes_for_one(graph, self.context_length)
+        for_one = Sequences.bytes_for_one(plan, self.context_length)
         purpose = f"a context of {self.context_length} in steps of {self.batch_size}"
-        require_memory(for_one + graph.work.size, purpose, "lower context_length or batch_size")
+        require_memory(for_one + plan.work.size, purpose, "lower context_length or batch_size")
         most = max(settings.cache_bytes or pool_tokens * max(1, about.cache_bytes_per_token), for_one)
         self._budget = Budget(most if settings.cache_bytes else for_one, most)
-        self._sequences = sequences = Sequences(graph, self._budget)
+        self._sequences = sequences = Sequences(plan, self._budget)
         self.rewinds_anywhere = sequences.rewinds_anywhere
         self.checkpoint, self.reachable, self.snapshot = sequences.checkpoint, sequences.reachable, sequences.snapshot
         self.fork, self.trim, self.free = sequences.fork, sequences.trim, sequences.free
-        self._source_digest = source_digest("models/*.py", "backends/native/*.py")
+        self._source_digest = source_digest("graph/*.py", "models/*.py", "backends/native/*.py")
 
-        self._memory = Memory(graph.work, beside=weights)
-        self._step = self._memory.array(graph.step, np.int64, t.STEP_HEADER + self.batch_size * t.FEED_FIELDS)
-        self._token_ids = self._memory.array(graph.token_ids, np.int64, self.batch_size)
-        self._hidden = self._view(net.hidden)
-        self._logits = self._view(net.logits) if net.logits else None
+        self._executor = executor = Executor(plan, code, weights, settings.threads)
+        self._hidden = executor.view(plan.results["hidden"])
+        self._logits = executor.view(plan.results["logits"]) if about.generates else None
+        self._outputs = 0  # of the last step
         self._stop: ctypes.c_int64 | None = None
-        self._programs: dict[frozenset[int], Program] = {}
-        self._pool = Pool(code[SERVE], settings.threads, graph.scratch_bytes)
 
     @cached_property
     def fingerprint(self) -> str:
         net = self._net
         files = [tensors.file for tensors in (net.tensors, *(adapter.tensors for adapter in net.adapters))]
-        return state_fingerprint(files, self._adapter_names, net.graph.isa.name, self._source_digest, net.context)
+        return state_fingerprint(
+            files, self._adapter_names, self._executor.plan.isa.name, self._source_digest, net.context
+        )
 
     @property
     def cache_bytes(self) -> int:
         return self._budget.limit
-
-    def _view(self, rows: Rows) -> NDArray[np.float32]:
-        return self._memory.array(rows.place, np.float32, rows.batch.capacity, rows.stride)[:, : rows.width]
 
     def _scales(self, adapters: Mapping[str, float]) -> NDArray[np.float32]:
         if unknown := adapters.keys() - set(self._adapter_names):
@@ -74,7 +76,7 @@ class NativeRunner:
         return np.array([adapters.get(name, 0.0) for name in self._adapter_names], np.float32)
 
     def create(self, adapters: Mapping[str, float]) -> int:
-        return self._sequences.add(Stored(self._scales(adapters)))
+        return self._sequences.add(SequenceState(self._scales(adapters)))
 
     def restore(self, snapshot: bytes, length: int, adapters: Mapping[str, float]) -> int:
         if not 0 <= length <= self.context_length:
@@ -82,10 +84,45 @@ class NativeRunner:
         return self._sequences.restore(snapshot, length, self._scales(adapters))
 
     def step(self, feeds: Sequence[Feed]) -> NDArray[np.float32]:
+        return self.step_with(feeds, {})
+
+    def step_with(self, feeds: Sequence[Feed], inputs: Mapping[int, Inputs]) -> NDArray[np.float32]:
         if self._logits is None:
             raise UnsupportedModelError("this model is an encoder: it embeds, and cannot generate")
         check_step(self, feeds, lambda sequence: self._sequences[sequence].length, self._net.vocab_size)
-        return self._logits[: self._run(feeds, logits=True)]
+        return self._logits[: self._run(feeds, logits=True, features=self._give(feeds, inputs) if inputs else ())]
+
+    def step_top_k(self, feeds: Sequence[Feed], k: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        checks.integer("k", k, 1, self._net.vocab_size)
+        logits = self.step(feeds)
+        ids = np.argpartition(logits, -k, axis=1)[:, -k:]
+        ids = np.take_along_axis(ids, np.argsort(-np.take_along_axis(logits, ids, 1), axis=1), 1)
+        return ids, np.take_along_axis(logits, ids, 1)
+
+    def hidden_states(self) -> NDArray[np.float32]:
+        return self._hidden[: self._outputs]
+
+    def _give(self, feeds: Sequence[Feed], inputs: Mapping[int, Inputs]) -> list[Feature]:
+        """Checks the inputs and hands them to the executor. Returns the features that the step then needs."""
+        if unfed := inputs.keys() - {feed.sequence for feed in feeds}:
+            raise InvalidRequestError(f"the sequence {min(unfed)} has inputs but no feed")
+        rows, embeddings, positions, row = list[int](), [], [], 0
+        for feed in feeds:
+            given, count = inputs.get(feed.sequence, Inputs()), len(feed.tokens)
+            for name, array, width in zip(given._fields, given, (self._net.width, POSITION_AXES), strict=True):
+                if array is not None and array.shape != (count, width):
+                    raise InvalidRequestError(f"{name} must have the shape {(count, width)}, not {array.shape}")
+            if given.embeddings is not None:
+                rows += range(row, row + count)
+                embeddings.append(given.embeddings)
+            as_text = np.outer(self._sequences[feed.sequence].length + np.arange(count), [1, 1, 1, 0])
+            positions.append(as_text if given.positions is None else given.positions)
+            row += count
+        self._executor.give_positions(np.concatenate(positions))
+        if not embeddings:
+            return [GIVEN_POSITIONS]
+        self._executor.give_embeddings(rows, np.concatenate(embeddings))
+        return [GIVEN_POSITIONS, GIVEN_EMBEDDINGS]
 
     @contextmanager
     def until(self, stop: ctypes.c_int64) -> Iterator[None]:
@@ -95,44 +132,26 @@ class NativeRunner:
         finally:
             self._stop = None
 
-    def _run(self, feeds: Sequence[Feed], logits: bool) -> int:
+    def _run(self, feeds: Sequence[Feed], logits: bool, features: Collection[Feature] = ()) -> int:
         """Returns the number of output rows."""
-        all_stored = self._sequences.extend(feeds)
-        table, token_ids, outputs, in_use = (
-            [len(feeds), logits, *self._sequences.fresh_memory()],
-            list[int](),
-            0,
-            set[int](),
-        )
-        for feed, stored in zip(feeds, all_stored, strict=True):
-            (full, window, states), count, scales = stored.tables, len(feed.tokens), 0
-            if self._adapter_names:
-                scales = stored.adapters.ctypes.data
-                in_use.update(np.flatnonzero(stored.adapters).tolist())
-            position = stored.length - count
-            table += len(token_ids), count, position, feed.outputs, full, window, feed.draft, states, scales
-            token_ids.extend(feed.tokens)
-            outputs += feed.outputs
-        self._step[: len(table)], self._token_ids[: len(token_ids)] = table, token_ids
-        self._pool.run(self._program(frozenset(in_use)), self._stop)
+        records = self._sequences.extend(feeds)
+        header = StepHeader(len(feeds), logits, *self._sequences.fresh_memory())
+        if self._adapter_names:
+            in_use = np.any([self._sequences[feed.sequence].adapters for feed in feeds], axis=0)
+            features = [*features, *np.flatnonzero(in_use).tolist()]
+        self._executor.run(header, records, [token for feed in feeds for token in feed.tokens], features, self._stop)
         if self._stop:
             raise Interrupted
-        return outputs
-
-    def _program(self, adapters: frozenset[int]) -> Program:
-        if adapters not in self._programs:
-            idle = {i for adapter in self._net.adapters if adapter.index not in adapters for i in adapter.operations}
-            operations = [operation for i, operation in enumerate(self._net.graph.operations) if i not in idle]
-            self._programs[adapters] = Program(operations, self._code, self._memory)
-        return self._programs[adapters]
+        self._outputs = sum(feed.outputs for feed in feeds)
+        return self._outputs
 
     def embed(self, texts: Sequence[Sequence[int]]) -> NDArray[np.float32]:
         self._check_texts(texts)
-        result = np.zeros((len(texts), self._net.hidden.width), np.float32)
+        result = np.zeros((len(texts), self._hidden.shape[1]), np.float32)
         for group in _groups(texts, self.batch_size):
             with self._scratch_sequences(len(group)) as sequences:
                 steps = [  # more than one only for a single long text
-                    self._hidden_states(sequences, [texts[i][start : start + self.batch_size] for i in group])
+                    self._rows_to_pool(sequences, [texts[i][start : start + self.batch_size] for i in group])
                     for start in range(0, len(texts[group[0]]), self.batch_size)
                 ]
             result[group] = [self._pooled(pieces) for pieces in zip(*steps, strict=True)]
@@ -145,7 +164,7 @@ class NativeRunner:
         with self._scratch_sequences(1) as sequences:
             while chunk := text[len(pieces) * size :][:size]:
                 try:
-                    pieces += self._hidden_states(sequences, [chunk])
+                    pieces += self._rows_to_pool(sequences, [chunk])
                 except CacheFull:
                     yield 0
                 else:
@@ -174,7 +193,7 @@ class NativeRunner:
             for sequence in sequences:
                 self.free(sequence)
 
-    def _hidden_states(self, sequences: Sequence[int], chunks: Sequence[Sequence[int]]) -> list[NDArray[np.float32]]:
+    def _rows_to_pool(self, sequences: Sequence[int], chunks: Sequence[Sequence[int]]) -> list[NDArray[np.float32]]:
         """One step, and the rows of each chunk that pooling needs."""
         only_last = self._pooling == LAST
         feeds = [Feed(s, chunk, 1 if only_last else len(chunk)) for s, chunk in zip(sequences, chunks, strict=True)]
@@ -187,7 +206,7 @@ class NativeRunner:
         return np.asarray(pooled, np.float32)
 
     def close(self) -> None:
-        self._pool.close()
+        self._executor.close()
         budget = self._budget
         vars(self).clear()  # the last references to the memory
         budget.release()

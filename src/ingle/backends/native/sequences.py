@@ -1,4 +1,4 @@
-"""What each sequence keeps, and how sequences share it: everything is copied only when a sharer would write to it."""
+"""Each sequence's KV pages and recurrent state. Sequences share both, with copy-on-write."""
 
 import mmap
 from collections.abc import Iterator, Sequence
@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 from ingle.backends.budgets import Budget
 from ingle.backends.native.pages import PagePool, Pools
 from ingle.backends.protocol import Feed
-from ingle.errors import InvalidRequestError, ModelFileError
-from ingle.jit.memory import round_up
-from ingle.kernels.attention import erase_unused
-from ingle.kernels.graph import Graph
-from ingle.kernels.tables import PAGE
+from ingle.base.errors import InvalidRequestError, ModelFileError
+from ingle.devices.cpu.attention_layout import PAGE
+from ingle.devices.cpu.lowering.attention import erase_unused
+from ingle.devices.cpu.lowering.plan import Plan
+from ingle.devices.cpu.memory import round_up
+from ingle.devices.cpu.records import FeedRecord
 
 MAX_CHECKPOINTS = 4
 
@@ -25,49 +26,49 @@ def pages_for(tokens: int) -> int:
 
 
 @dataclass
-class Moment:
-    """The state that does not last: windowed pages (0 for those behind the window), and the recurrent state."""
+class Checkpoint:
+    """What later tokens destroy: the sliding window's pages (0 for those behind it), and the recurrent state."""
 
     window: list[int] = field(default_factory=list)
     state: int = 0
 
 
 @dataclass
-class Stored:
+class SequenceState:
     adapters: NDArray[np.float32]  # a scale for each
     length: int = 0
-    full: list[int] = field(default_factory=list)
-    now: Moment = field(default_factory=Moment)
-    checkpoints: dict[int, Moment] = field(default_factory=dict)  # by length, oldest first
+    full: list[int] = field(default_factory=list)  # the page table of the layers with full attention
+    now: Checkpoint = field(default_factory=Checkpoint)
+    checkpoints: dict[int, Checkpoint] = field(default_factory=dict)  # by length, oldest first
     drafts: dict[int, int] = field(default_factory=dict)  # recurrent states by length, from the last step
-    states: list[int] = field(default_factory=list)  # what the step in hand reads and writes: see FEED_STATES
+    states: list[int] = field(default_factory=list)  # what the step in hand reads and writes: see `FeedRecord`
     tables: tuple[int, ...] = ()  # addresses of copies of `full`, `now.window` and `states`; empty when stale
     memory: NDArray[np.int64] | None = None  # where those copies are
 
 
 class Sequences:
-    def __init__(self, graph: Graph, budget: Budget) -> None:
-        self._pools = Pools(budget, graph.full_page.size, graph.window_page.size, graph.state.size)
+    def __init__(self, plan: Plan, budget: Budget) -> None:
+        self._pools = Pools(budget, plan.full_page.size, plan.window_page.size, plan.state.size)
         self._full, self._window, self._state = self._pools.pools
-        self._graph = graph
+        self._plan = plan
         self.rewinds_anywhere = not (self._window.size or self._state.size)
         self.fresh_memory = self._full.fresh_memory
-        self._stored: dict[int, Stored] = {}
+        self._stored: dict[int, SequenceState] = {}
         self._ids = count(1)
 
     @staticmethod
-    def bytes_for_one(graph: Graph, context: int) -> int:
+    def bytes_for_one(plan: Plan, context: int) -> int:
         """The most that one sequence with no checkpoints and no draft can need."""
-        windowed = min(pages_for(context), pages_for(graph.window + graph.tokens.capacity) + 1)
-        counts = {graph.full_page: pages_for(context), graph.window_page: windowed, graph.state: 1}
+        windowed = min(pages_for(context), pages_for(plan.window + plan.tokens.capacity) + 1)
+        counts = {plan.full_page: pages_for(context), plan.window_page: windowed, plan.state: 1}
         return sum(pages * round_up(region.size, mmap.PAGESIZE) for region, pages in counts.items())
 
-    def __getitem__(self, sequence: int) -> Stored:
+    def __getitem__(self, sequence: int) -> SequenceState:
         if sequence not in self._stored:
             raise InvalidRequestError(f"there is no sequence {sequence}")
         return self._stored[sequence]
 
-    def add(self, stored: Stored) -> int:
+    def add(self, stored: SequenceState) -> int:
         self._stored[sequence := next(self._ids)] = stored
         return sequence
 
@@ -86,7 +87,7 @@ class Sequences:
         stored = self[sequence]
         length = max(0, min(length, stored.length))
         candidates = (length, *stored.drafts, *stored.checkpoints)
-        return max((n for n in candidates if n <= length and self._moment(stored, n)), default=0)
+        return max((n for n in candidates if n <= length and self._checkpoint_at(stored, n)), default=0)
 
     def fork(self, sequence: int, length: int) -> int:
         return self.add(self._prefix(sequence, length))
@@ -95,55 +96,55 @@ class Sequences:
         stored, self._stored[sequence] = self[sequence], self._prefix(sequence, length)
         self._full.release(*stored.full)
         self._state.release(*stored.drafts.values())
-        for moment in (stored.now, *stored.checkpoints.values()):
-            self._release(moment)
+        for checkpoint in (stored.now, *stored.checkpoints.values()):
+            self._release(checkpoint)
 
-    def _prefix(self, sequence: int, length: int) -> Stored:
+    def _prefix(self, sequence: int, length: int) -> SequenceState:
         stored = self[sequence]
         if self.reachable(sequence, length) != length:
             raise InvalidRequestError(f"the sequence {sequence} cannot return to the length {length}")
         full = stored.full[: pages_for(length)]
         self._full.hold(*full)
         checkpoints = {n: self._share(stored, n) for n in stored.checkpoints if n <= length}
-        return Stored(stored.adapters, length, full, self._share(stored, length), checkpoints)
+        return SequenceState(stored.adapters, length, full, self._share(stored, length), checkpoints)
 
     def _first_window_page(self, length: int) -> int:
         """Of those that the token after `length` others sees."""
-        return max(0, length + 1 - self._graph.window) // PAGE
+        return max(0, length + 1 - self._plan.window) // PAGE
 
-    def _moment(self, stored: Stored, length: int) -> Moment | None:
-        """The passing state as it was at `length`, if that is still to be had."""
+    def _checkpoint_at(self, stored: SequenceState, length: int) -> Checkpoint | None:
+        """The window's pages and the recurrent state as they were at `length`, or None if they are gone."""
         if length in stored.checkpoints:
             return stored.checkpoints[length]
         state = stored.now.state if length == stored.length else stored.drafts.get(length, 0)
         if length and self._state.size and not state:
             return None
         first = self._first_window_page(length)
-        for moment in (stored.now, *(later for n, later in stored.checkpoints.items() if n > length)):
-            if all(visible := moment.window[first : pages_for(length)]):
-                return Moment([0] * first + visible if self._window.size else [], state)
+        for checkpoint in (stored.now, *(later for n, later in stored.checkpoints.items() if n > length)):
+            if all(visible := checkpoint.window[first : pages_for(length)]):
+                return Checkpoint([0] * first + visible if self._window.size else [], state)
         return None
 
-    def _share(self, stored: Stored, length: int) -> Moment:
-        moment = self._moment(stored, length)
-        assert moment
-        self._window.hold(*moment.window)
-        self._state.hold(moment.state)
-        return Moment(list(moment.window), moment.state)
+    def _share(self, stored: SequenceState, length: int) -> Checkpoint:
+        checkpoint = self._checkpoint_at(stored, length)
+        assert checkpoint
+        self._window.hold(*checkpoint.window)
+        self._state.hold(checkpoint.state)
+        return Checkpoint(list(checkpoint.window), checkpoint.state)
 
-    def _release(self, moment: Moment) -> None:
-        self._window.release(*moment.window)
-        self._state.release(moment.state)
+    def _release(self, checkpoint: Checkpoint) -> None:
+        self._window.release(*checkpoint.window)
+        self._state.release(checkpoint.state)
 
-    def _paged(self, stored: Stored) -> Iterator[tuple[PagePool, list[int]]]:
+    def _paged(self, stored: SequenceState) -> Iterator[tuple[PagePool, list[int]]]:
         return (pair for pair in ((self._full, stored.full), (self._window, stored.now.window)) if pair[0].size)
 
-    def extend(self, feeds: Sequence[Feed]) -> list[Stored]:
+    def extend(self, feeds: Sequence[Feed]) -> list[FeedRecord]:
         """Gives each sequence memory of its own for its feed, or raises `CacheFull` having changed none's contents."""
         all_stored = [self[feed.sequence] for feed in feeds]
         if not self.rewinds_anywhere:
             for stored in all_stored:
-                self._forget_passed(stored)
+                self._release_expired(stored)
         while any(needs := self._needs(feeds)) and not self._pools.has_room(*needs):
             # Checkpoints give way only when the caller has no other sequence left to free.
             marked = [stored for stored in all_stored if stored.checkpoints]
@@ -155,10 +156,21 @@ class Sequences:
         # A shared state is read where it lies, so no sharer may take it for its own until the step is laid out.
         shared = [s.now.state for s in all_stored if s.now.state and self._state.is_shared(s.now.state)]
         self._state.hold(*shared)
+        records, row = [], 0
         for feed, stored in zip(feeds, all_stored, strict=True):
+            position, tokens = stored.length, len(feed.tokens)
             self._extend(stored, feed)
+            full, window, states = stored.tables
+            scales = stored.adapters.ctypes.data if stored.adapters.size else 0
+            records.append(
+                FeedRecord(
+                    row, tokens, position, feed.outputs, full_pages=full, window_pages=window, draft=feed.draft,
+                    states=states, adapters=scales,
+                )
+            )  # fmt: skip
+            row += tokens
         self._state.release(*shared)
-        return all_stored
+        return records
 
     def _needs(self, feeds: Sequence[Feed]) -> list[int]:
         """New pages from each pool, at most."""
@@ -172,10 +184,10 @@ class Sequences:
                 needs[self._state] += feed.draft + (not stored.now.state or self._state.is_shared(stored.now.state))
         return list(needs.values())
 
-    def _drop_oldest_checkpoint(self, stored: Stored) -> None:
+    def _drop_oldest_checkpoint(self, stored: SequenceState) -> None:
         self._release(stored.checkpoints.pop(next(iter(stored.checkpoints))))
 
-    def _forget_passed(self, stored: Stored) -> None:
+    def _release_expired(self, stored: SequenceState) -> None:
         self._state.release(*stored.drafts.values())
         stored.drafts = {}
         window = stored.now.window
@@ -184,7 +196,7 @@ class Sequences:
             self._window.release(window[page])
             window[page], page = 0, page - 1
 
-    def _extend(self, stored: Stored, feed: Feed) -> None:
+    def _extend(self, stored: SequenceState, feed: Feed) -> None:
         length = stored.length + len(feed.tokens)
         for pool, pages in self._paged(stored):
             if stored.length % PAGE and pool.is_shared(shared := pages[-1]):
@@ -220,7 +232,7 @@ class Sequences:
             parts += [pool.contents(page) for page in pages]
             if pages and stored.length % PAGE:  # the rest of the last page may be from someone else's conversation
                 parts[-1] = parts[-1].copy()
-                erase_unused(self._graph, parts[-1], pool is self._window, stored.length % PAGE)
+                erase_unused(self._plan, parts[-1], pool is self._window, stored.length % PAGE)
         parts += [self._state.contents(stored.now.state)] if stored.now.state else []
         return b"".join(part.data for part in parts)
 
@@ -236,5 +248,5 @@ class Sequences:
         for pool, pages in zip(counts, taken, strict=True):
             for page in pages:
                 pool.contents(page)[:], rest = rest[: pool.size], rest[pool.size :]
-        now = Moment([0] * first + window if self._window.size else [], state[0] if state else 0)
-        return self.add(Stored(adapters, length, full, now))
+        now = Checkpoint([0] * first + window if self._window.size else [], state[0] if state else 0)
+        return self.add(SequenceState(adapters, length, full, now))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ingle.errors import Error, ModelFileError
+from ingle.base.errors import Error, ModelFileError
 from ingle.gguf.header import open_file, reporting
 from ingle.gguf.metadata import Metadata
 

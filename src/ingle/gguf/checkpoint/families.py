@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
-from ingle.errors import ModelFileError, UnsupportedModelError
+from ingle.base.errors import ModelFileError, UnsupportedModelError
 from ingle.gguf.checkpoint.documents import Config, Keys
 
 _NOPE_INTERVAL = 4  # llama.cpp assumes it of any `smollm3` file, whatever the file's keys say

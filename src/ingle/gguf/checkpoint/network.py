@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ingle.errors import UnsupportedModelError
+from ingle.base.errors import UnsupportedModelError
 from ingle.gguf.checkpoint.documents import Config, Keys, read_object, read_text, understanding
 from ingle.gguf.checkpoint.families import family_of
 

@@ -10,7 +10,7 @@ from typing import Any
 import regex
 from gguf import TokenType
 
-from ingle.errors import ModelFileError, UnsupportedModelError
+from ingle.base.errors import ModelFileError, UnsupportedModelError
 from ingle.gguf.checkpoint.documents import Keys, read_object, read_text, understanding
 from ingle.gguf.pretokenizers import PRE_TOKENIZERS, PreTokenizer
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from ingle.errors import ModelFileError, UnsupportedModelError
+from ingle.base.errors import ModelFileError, UnsupportedModelError
 from ingle.gguf.checkpoint.documents import read_object, understanding
 from ingle.gguf.checkpoint.network import Network
 from ingle.gguf.header import reporting

@@ -1,0 +1,1 @@
+"""What every layer may use: errors, options, replies, checks, storage, the log and locks."""

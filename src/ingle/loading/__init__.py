@@ -1,0 +1,1 @@
+"""From a source and a configuration to a cold, warm or active model."""
