@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ingle.devices.cpu.lowering.plan import Plan, Rows, kernel, require_whole_registers
+from ingle.base.errors import ModelFileError
+from ingle.devices.cpu.lowering.plan import ALIGNMENT, Plan, Rows, kernel, require_whole_registers
 from ingle.graph.ops import HadamardTransform
 
 
@@ -11,7 +12,8 @@ class Transform:
 
     def __init__(self, plan: Plan, transform: HadamardTransform) -> None:
         block, signs, inverse, heads = transform.block, transform.signs, transform.inverse, transform.heads
-        require_whole_registers(len(signs) // (heads[0] * heads[1]), "a head of a Hadamard transform")
+        if len(signs) % (ALIGNMENT * heads[0] * heads[1]):  # if merely unsupported, llama.cpp would be offered the file
+            raise ModelFileError(f"the file's Hadamard keys give no transform for a width of {len(signs)}")
         require_whole_registers(block, "the block of a Hadamard transform")
         self.plan, self.block, self.width = plan, block, len(signs)
         assert self.width % block == 0 == block & (block - 1)
