@@ -1,6 +1,6 @@
 """The model: one object that any number of threads and tasks may use at once."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -19,6 +19,7 @@ from ingle.base import checks, log
 from ingle.base.errors import StateError, UnsupportedModelError
 from ingle.base.options import Options
 from ingle.base.reply import Reply
+from ingle.chat.messages import Messages
 from ingle.engine import jobs
 from ingle.engine.loop import Engine
 from ingle.engine.prefix_cache import Pin
@@ -30,8 +31,6 @@ from ingle.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from ingle.chat.template import ChatTemplate
-
-type Messages = str | Sequence[Mapping[str, Any]]
 
 
 def load(source: Source, /, **config: Any) -> Model:

@@ -78,7 +78,7 @@ def spellings(characters: Ranges, quote: str, loose: bool) -> str:
             lead, trail = _unicode_escape(0xD800 + first, 0xD800 + last), _unicode_escape(0xDC00 + start, 0xDC00 + end)
             options.append(lead + trail)
     if bare:
-        options.insert(0, f"[{''.join(f'{_code_point(low)}-{_code_point(high)}' for low, high in bare)}]")
+        options.insert(0, _character_class(bare))
     if not options:
         raise GrammarError("a character class of the pattern is empty")
     return either(*options)
@@ -97,9 +97,7 @@ def spelled_pattern(pattern: str, quote: str = "", loose: bool = False) -> str:
 
     def spelled(character: str) -> str:
         ranges = _matched_by(character)
-        if quote:
-            return spellings(ranges, quote, loose)
-        return f"[{''.join(f'{_code_point(low)}-{_code_point(high)}' for low, high in ranges)}]"
+        return spellings(ranges, quote, loose) if quote else _character_class(ranges)
 
     alternatives: list[list[str]] = [[]]
     depth = 0
@@ -171,6 +169,10 @@ def _without(ranges: Ranges, *points: int) -> Ranges:
     for point in points:
         ranges = _within(ranges, 0, point - 1) + _within(ranges, point + 1, sys.maxunicode)
     return ranges
+
+
+def _character_class(ranges: Ranges) -> str:
+    return f"[{''.join(f'{_code_point(low)}-{_code_point(high)}' for low, high in ranges)}]"
 
 
 def _code_point(point: int) -> str:

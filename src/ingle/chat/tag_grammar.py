@@ -8,9 +8,9 @@ from ingle.chat.dialects import Dialect, Tags, atoms
 from ingle.chat.lark import ANY_TEXT, SPACE, Lark, rx, spaced, text
 from ingle.chat.number_grammar import exact_number
 from ingle.chat.regexes import either, literal
-from ingle.chat.schemas import listed_values, schema_of_value
+from ingle.chat.schemas import schema_of_value
 from ingle.chat.string_grammar import is_conditioned, raw_string
-from ingle.chat.value_grammar import Members, Values
+from ingle.chat.value_grammar import Members, Values, finite_values
 
 _ANY_KEY = r'[^<>"\s/](?:[^<>"\n]*[^<>"\s])?'
 
@@ -55,9 +55,7 @@ class _TagGrammar:
     def _sorted(self, schema: Any) -> _Value:
         found = _Value([], [], [], [])
         for branch in self._values.branches(schema, can_fall_back=False, is_bare=True):
-            values = listed_values(branch)
-            if values is None and branch["type"] in ("boolean", "null"):
-                values = [True, False] if branch["type"] == "boolean" else [None]
+            values = finite_values(branch)
             if values is None:
                 (found.strings if branch["type"] == "string" else found.others).append(branch)
             for value in values or ():

@@ -154,9 +154,7 @@ class Values:
 
     def _options(self, node: Json) -> Iterator[str]:
         lark, notation = self.lark, self._notation
-        values = listed_values(node)
-        if values is None and node["type"] in ("boolean", "null"):
-            values = [True, False] if node["type"] == "boolean" else [None]
+        values = finite_values(node)
         if values is not None:
             yield from (self.value(schema_of_value(value)) for value in values if isinstance(value, list | dict))
             if scalars := [self._exact(value) for value in values if not isinstance(value, list | dict)]:
@@ -239,6 +237,14 @@ class Values:
 
     def _last_comma(self, comma: str) -> str:
         return f'({self.lark.space} ",")?' if comma and self._notation.loose else ""
+
+
+def finite_values(node: Json) -> list[Any] | None:
+    """All the values of one of `Values.branches`, if it lists them or is a boolean or null."""
+    values = listed_values(node)
+    if values is None and node["type"] in ("boolean", "null"):
+        return [True, False] if node["type"] == "boolean" else [None]
+    return values
 
 
 def _counts(least: int, most: float | None, written: int) -> str:

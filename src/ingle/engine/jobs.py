@@ -4,7 +4,7 @@ import time
 from abc import abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -227,21 +227,18 @@ class JobQueue:
 
     def _advance(self, job: Job[Any], others: list[Job[Any]]) -> None:
         """Makes room even at the cost of other work, which can be computed again."""
-        with suppress(Interrupted):
-            while not job.done:
-                try:
-                    return job.advance(self, others)
-                except CacheFull:
-                    if not (others or self._evict_jobs(job) or self.scheduler.admission.preempt()):
-                        job.cancel(
-                            OutOfMemoryError("the KV cache cannot hold this input even alone; raise cache_bytes")
-                        )
-                    others = []
-                except Interrupted:
-                    raise
-                except Exception as error:
-                    job.cancel(as_error(error))
-        return None
+        while not job.done:
+            try:
+                job.advance(self, others)
+                return
+            except Interrupted:
+                return
+            except CacheFull:
+                if not (others or self._evict_jobs(job) or self.scheduler.admission.preempt()):
+                    job.cancel(OutOfMemoryError("the KV cache cannot hold this input even alone; raise cache_bytes"))
+                others = []
+            except Exception as error:
+                job.cancel(as_error(error))
 
     def _evict_jobs(self, kept: Job[Any]) -> bool:
         evicted = [job for job in self.jobs if job is not kept and job.release(self.scheduler.runner)]

@@ -11,9 +11,13 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from ingle.base.errors import Error, OutOfMemoryError, RequestTimeoutError
 from ingle.base.log import log_failure
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 # Each is called once and dropped. Whoever adds one looks again afterwards, in case it came too late.
 type Listeners = deque[Callable[[], object]]
@@ -55,12 +59,7 @@ class Work(ABC):
         import asyncio  # slow to import, and only those who have imported it get here
 
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(woken.set)
-
-        listeners.append(wake)
+        listeners.append(on_loop(loop, woken.set))
         if ready():
             return
         alarm = self._timeout and loop.call_later(self.deadline - time.perf_counter(), self.end_if_late, self.deadline)
@@ -69,6 +68,16 @@ class Work(ABC):
         finally:
             if alarm:
                 alarm.cancel()
+
+
+def on_loop(loop: AbstractEventLoop, callback: Callable[[], object]) -> Callable[[], None]:
+    """A listener that any thread may call, and that has the event loop run the callback."""
+
+    def wake() -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(callback)
+
+    return wake
 
 
 def call_each(listeners: Listeners) -> None:

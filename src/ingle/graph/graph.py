@@ -1,5 +1,6 @@
 """An entry point of a model: some named results, and every operation that they need."""
 
+from collections import Counter
 from operator import attrgetter
 
 from ingle.graph.ops import Op
@@ -8,9 +9,10 @@ from ingle.graph.ops import Op
 class Graph:
     def __init__(self, **outputs: Op) -> None:
         self.outputs = outputs
-        needed, pending = set[Op](), list(outputs.values())
+        self.uses = Counter[Op]()  # how often each result is an input or an output
+        pending = list(outputs.values())
         while pending:
-            if (op := pending.pop()) not in needed:
-                needed.add(op)
+            if (op := pending.pop()) not in self.uses:
                 pending += op.inputs
-        self.ops = sorted(needed, key=attrgetter("serial"))  # as the family wrote them, so inputs come first
+            self.uses[op] += 1
+        self.ops = sorted(self.uses, key=attrgetter("serial"))  # as the family wrote them, so inputs come first

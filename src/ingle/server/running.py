@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 import anyio
@@ -12,6 +12,7 @@ from anyio.streams.memory import MemoryObjectSendStream
 from numpy.typing import NDArray
 
 from ingle import Model, RequestTimeoutError, Stream
+from ingle.engine.work import on_loop
 from ingle.server.pool import ModelPool
 from ingle.server.workers import Work
 from ingle.wire.base import MAX_INPUTS, Generation, Json, Request
@@ -102,10 +103,4 @@ async def ended(stream: Stream) -> None:
 
 
 def _when_done(stream: Stream, callback: Callable[[], None]) -> None:
-    loop = asyncio.get_running_loop()
-
-    def wake() -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(callback)
-
-    stream.add_done_callback(wake)
+    stream.add_done_callback(on_loop(asyncio.get_running_loop(), callback))

@@ -69,25 +69,25 @@ class Weights:
     def matrix(self, *parts: Weight) -> Matrix:
         """Asking again for the same parts costs no more memory."""
         if parts not in self._matrices:
-            self._matrices[parts] = self._plan_matrix(parts[0].file, [part.tensor for part in parts], parts[0].experts)
+            self._matrices[parts] = self._plan_matrix(parts)
         return self._matrices[parts]
 
-    def _plan_matrix(self, file: ModelFile, tensors: Sequence[Tensor], stack: int) -> Matrix:
-        name = tensors[0].type.name
+    def _plan_matrix(self, parts: Sequence[Weight]) -> Matrix:
+        tensor, stack = parts[0].tensor, parts[0].experts
+        name = tensor.type.name
         if name not in formats():
-            raise UnsupportedModelError(f"the native backend lacks {name}, the type of the tensor {tensors[0].name!r}")
+            raise UnsupportedModelError(f"the native backend lacks {name}, the type of the tensor {tensor.name!r}")
         layout, panel = layout_of(name), self.isa.panel
-        blocks = -(-tensors[0].shape[-1] // layout.format.block)
-        heights = [math.prod(tensor.shape[:-1]) // stack for tensor in tensors]
-        *starts, height = accumulate((round_up(rows, panel) for rows in heights), initial=0)
+        blocks = -(-parts[0].width // layout.format.block)
+        *starts, total = accumulate((round_up(part.height, panel) for part in parts), initial=0)
         row_bytes = blocks * layout.size
-        place = self.region.reserve(stack * height * row_bytes)
+        place = self.region.reserve(stack * total * row_bytes)
         self._rows += [
-            _Rows(file, tensor, index * rows, rows, place + (index * height + start) * row_bytes)
+            _Rows(part.file, part.tensor, index * part.height, part.height, place + (index * total + start) * row_bytes)
             for index in range(stack)
-            for tensor, rows, start in zip(tensors, heights, starts, strict=True)
+            for part, start in zip(parts, starts, strict=True)
         ]
-        return Matrix(place, name, blocks, height // panel, tuple(starts))
+        return Matrix(place, name, blocks, total // panel, tuple(starts))
 
     def load(self, code: Mapping[Kernel, Loaded], threads: int) -> Memory:
         memory = Memory(self.region)

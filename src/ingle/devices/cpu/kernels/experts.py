@@ -55,11 +55,8 @@ def sort() -> Function:
             count, cursors[expert] = cursors[expert], start
             if count:
                 segment = batch + (records.BATCH_HEADER + segments * records.SEGMENT_FIELDS)
-                segment[records.SEGMENT_MATRIX], segment[records.SEGMENT_START], segment[records.SEGMENT_ROWS] = (
-                    expert,
-                    start,
-                    count,
-                )
+                segment[records.SEGMENT_MATRIX] = expert
+                segment[records.SEGMENT_START], segment[records.SEGMENT_ROWS] = start, count
                 start, segments = start + count, segments + 1
         batch[records.BATCH_ROWS], batch[records.BATCH_SEGMENTS] = start, segments
         for row in range(rows):

@@ -8,22 +8,16 @@ from ingle.devices.cpu.memory import HUGE_PAGE
 
 @compiled
 def _set_batch(batch: I64, rows: int) -> None:
-    batch[records.BATCH_ROWS], batch[records.BATCH_SEGMENTS], batch[records.BATCH_HEADER + records.SEGMENT_ROWS] = (
-        rows,
-        min(rows, 1),
-        rows,
-    )
+    batch[records.BATCH_ROWS], batch[records.BATCH_SEGMENTS] = rows, min(rows, 1)
+    batch[records.BATCH_HEADER + records.SEGMENT_ROWS] = rows
 
 
 @compiled
 def _add_task(tasks: I64, feed: int, row: int, tokens: int, part: int, last_span: int) -> None:
     task = tasks + (1 + tasks[0] * records.TASK_FIELDS)
     task[records.TASK_FEED], task[records.TASK_ROW], task[records.TASK_TOKENS] = feed, row, tokens
-    task[records.TASK_PART], task[records.TASK_FIRST_SPAN], task[records.TASK_LAST_SPAN] = (
-        part,
-        last_span - 1 if part else 0,
-        last_span,
-    )
+    task[records.TASK_PART] = part
+    task[records.TASK_FIRST_SPAN], task[records.TASK_LAST_SPAN] = last_span - 1 if part else 0, last_span
     tasks[0] += 1
 
 

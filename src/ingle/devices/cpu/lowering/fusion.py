@@ -1,7 +1,5 @@
 """Finds the operations of a graph that one kernel call can do together."""
 
-from collections import Counter
-
 from ingle.graph import ops
 from ingle.graph.graph import Graph
 
@@ -15,7 +13,7 @@ def fuse(graph: Graph) -> list[Group]:
     - consecutive matrix products of one input, such as the queries, keys and values;
     - any other operation, by itself.
     """
-    uses = Counter([*graph.outputs.values(), *(value for op in graph.ops for value in op.inputs)])
+    uses = graph.uses
     accumulated = {
         op.x
         for op in graph.ops

@@ -4,7 +4,6 @@ A graph's values never change, but most kernels work in place. So a value is ove
 last, and copied first if another still needs it. A buffer is used again as soon as no live value lies in it.
 """
 
-from collections import Counter
 from functools import cache, partial
 from itertools import groupby
 from typing import cast
@@ -27,7 +26,7 @@ def lower(graph: Graph, weights: Weights, batch_size: int) -> Plan:
 class _Lowering:
     def __init__(self, plan: Plan, graph: Graph) -> None:
         self._plan, self._graph = plan, graph
-        self._uses_left = Counter([*graph.outputs.values(), *(value for op in graph.ops for value in op.inputs)])
+        self._uses_left = graph.uses.copy()
         self._live: dict[ops.Op, Rows] = {}
         self._caches: dict[ops.Op, Cache] = {}
         self._routings: dict[ops.Op | None, experts.Routing] = {}
